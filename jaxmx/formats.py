@@ -1,0 +1,105 @@
+"""The formats, as data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxmx.errors import JaxmxValueError
+
+
+@dataclass(frozen=True)
+class Element:
+    """A small number type. Magnitude codes count up from zero in order of value.
+
+    Codes above `max_code` are NaN, except that the first is infinity if `has_infinity`.
+    An integer type is two's complement; the others are a sign bit over a magnitude.
+    """
+
+    name: str
+    bits: int
+    mantissa_bits: int
+    emin: int  # the exponent of the smallest normal value
+    max_code: int
+    has_infinity: bool = False
+    is_integer: bool = False
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def has_nan(self) -> bool:
+        return self.max_code < self.sign_bit - 1
+
+    @property
+    def emax(self) -> int:
+        return self.emin + (self.max_code >> self.mantissa_bits) - 1
+
+    @property
+    def largest(self) -> float:
+        steps = 1 << self.mantissa_bits
+        return (1 + self.max_code % steps / steps) * 2.0**self.emax
+
+
+E4M3 = Element("e4m3", bits=8, mantissa_bits=3, emin=-6, max_code=0x7E)
+E5M2 = Element("e5m2", bits=8, mantissa_bits=2, emin=-14, max_code=0x7B, has_infinity=True)
+E2M3 = Element("e2m3", bits=6, mantissa_bits=3, emin=0, max_code=0x1F)
+E3M2 = Element("e3m2", bits=6, mantissa_bits=2, emin=-2, max_code=0x1F)
+E2M1 = Element("e2m1", bits=4, mantissa_bits=1, emin=0, max_code=0x7)
+INT8 = Element("int8", bits=8, mantissa_bits=6, emin=0, max_code=0x7F, is_integer=True)
+
+SCALE_RULES = ("floor", "ceil", "rceil", "even", "mse")
+
+
+@dataclass(frozen=True)
+class Format:
+    """A block of `block` elements that share one scale byte."""
+
+    name: str
+    element: Element
+    block: int = 32
+    scale: Literal["e8m0", "e4m3"] = "e8m0"
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block * self.element.bits // 8
+
+    @property
+    def bits_per_element(self) -> float:
+        return self.element.bits + 8 / self.block
+
+    def blocks(self, length: int) -> int:
+        """How many blocks hold `length` elements."""
+        return -(-length // self.block)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("mxfp8_e4m3", E4M3),
+        Format("mxfp8_e5m2", E5M2),
+        Format("mxfp6_e2m3", E2M3),
+        Format("mxfp6_e3m2", E3M2),
+        Format("mxfp4", E2M1),
+        Format("mxint8", INT8),
+        Format("nvfp4", E2M1, block=16, scale="e4m3"),
+    )
+}
+
+
+def get_format(name: str) -> Format:
+    """Look a format up by its name, in any case."""
+    if isinstance(name, str) and name.lower() in FORMATS:
+        return FORMATS[name.lower()]
+    raise JaxmxValueError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
+
+
+def get_scale_rule(name: str | None, format: Format) -> str:
+    """Check a scale rule for `format`. None means `floor`, which for nvfp4 is its own rule."""
+    if name is None:
+        return "floor"
+    if not isinstance(name, str) or name.lower() not in SCALE_RULES:
+        raise JaxmxValueError(
+            f"unknown scale rule {name!r}; the rules are {', '.join(SCALE_RULES)}"
+        )
+    # An E4M3 scale is rounded to nearest, so the power-of-two rules all mean the same there.
+    return "floor" if format.scale == "e4m3" and name.lower() != "mse" else name.lower()
