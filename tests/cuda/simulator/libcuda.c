@@ -1,0 +1,228 @@
+// A stand-in for NVIDIA's libcuda.so: the calls that IREE's CUDA driver and jaxmx make.
+// Device memory is host memory, streams are synchronous, and launches go to the simulator.
+// Memory is handled here and not in Python because IREE frees it while other threads hold the GIL.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  NO_BINARY_FOR_GPU = 209,
+  NOT_SUPPORTED = 801,
+};
+
+// Shared with driver.py.
+struct {
+  int64_t device_count, capabilities[4], driver_version, memory_limit;
+  int64_t device_in_use, bytes_in_use, peak_bytes, bytes_uploaded, bytes_downloaded;
+  void (*launch)(const char *ptx, const char *name, const unsigned *sizes, void **arguments);
+} machine;
+
+static struct Region {
+  char *start;
+  size_t size;
+  int on_device;
+} *regions;
+static size_t region_count;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int add_region(char *start, size_t size, int on_device) {
+  pthread_mutex_lock(&lock);
+  regions = realloc(regions, (region_count + 1) * sizeof *regions);
+  regions[region_count++] = (struct Region){start, size, on_device};
+  machine.bytes_in_use += on_device * size;
+  if (machine.bytes_in_use > machine.peak_bytes) machine.peak_bytes = machine.bytes_in_use;
+  pthread_mutex_unlock(&lock);
+  return SUCCESS;
+}
+
+static int remove_region(char *start) {
+  int status = INVALID_VALUE;
+  pthread_mutex_lock(&lock);
+  for (size_t i = 0; i < region_count && status; i++) {
+    if (regions[i].start != start) continue;
+    machine.bytes_in_use -= regions[i].on_device * regions[i].size;
+    regions[i] = regions[--region_count];
+    status = SUCCESS;
+  }
+  pthread_mutex_unlock(&lock);
+  return status;
+}
+
+// What is left of the region that holds `pointer`; its size is 0 if there is none.
+static struct Region rest(const char *pointer) {
+  struct Region found = {0};
+  pthread_mutex_lock(&lock);
+  for (struct Region *r = regions; r < regions + region_count; r++) {
+    size_t offset = (uintptr_t)pointer - (uintptr_t)r->start;
+    if (offset < r->size) found = (struct Region){r->start, r->size - offset, r->on_device};
+  }
+  pthread_mutex_unlock(&lock);
+  return found;
+}
+
+size_t bytes_after(const char *pointer) { return rest(pointer).size; }
+
+static int allocate(void **pointer, size_t size, int on_device) {
+  if (on_device && machine.bytes_in_use + (int64_t)size > machine.memory_limit) return OUT_OF_MEMORY;
+  if (posix_memalign(pointer, 256, size)) return OUT_OF_MEMORY;
+  memset(*pointer, 0xFF, size);
+  return add_region(*pointer, size, on_device);
+}
+
+static int release(void *pointer) {
+  int status = remove_region(pointer);
+  if (status == SUCCESS) free(pointer);
+  return status;
+}
+
+int cuMemAlloc(void **pointer, size_t size) { return allocate(pointer, size, 1); }
+int cuMemAllocManaged(void **pointer, size_t size, unsigned flags) { return allocate(pointer, size, 1); }
+int cuMemAllocFromPoolAsync(void **pointer, size_t size, void *pool, void *stream) {
+  return allocate(pointer, size, 1);
+}
+int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) { return allocate(pointer, size, 0); }
+int cuMemFree(void *pointer) { return release(pointer); }
+int cuMemFreeAsync(void *pointer, void *stream) { return release(pointer); }
+int cuMemFreeHost(void *pointer) { return release(pointer); }
+int cuMemHostRegister(void *pointer, size_t size, unsigned flags) { return add_region(pointer, size, 0); }
+int cuMemHostUnregister(void *pointer) { return remove_region(pointer); }
+int cuMemHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) {
+  *on_device = on_host;
+  return SUCCESS;
+}
+
+int cuMemcpyHtoDAsync(void *to, const void *from, size_t size, void *stream) {
+  if (size > rest(to).size) return INVALID_VALUE;
+  int direction = rest(to).on_device - rest(from).on_device;
+  if (direction) *(direction > 0 ? &machine.bytes_uploaded : &machine.bytes_downloaded) += size;
+  memmove(to, from, size);
+  return SUCCESS;
+}
+int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream) {
+  return size > rest(from).size ? INVALID_VALUE : cuMemcpyHtoDAsync(to, from, size, stream);
+}
+
+#define MEMSET(bits)                                                                            \
+  int cuMemsetD##bits##Async(uint##bits##_t *to, uint##bits##_t value, size_t count, void *s) { \
+    if (count * sizeof value > bytes_after((char *)to) || (uintptr_t)to % sizeof value)         \
+      return INVALID_VALUE;                                                                     \
+    while (count--) *to++ = value;                                                              \
+    return SUCCESS;                                                                             \
+  }
+MEMSET(8) MEMSET(16) MEMSET(32)
+
+// A module is its PTX, and owns its functions.
+struct Function {
+  char *ptx, *name;
+  int shared_limit;
+  struct Function *next;
+};
+
+int cuModuleLoadDataEx(struct Function **module, const char *ptx, unsigned n, void *keys, void *values) {
+  const char *target = strstr(ptx, ".target sm_");
+  if (!target || atoi(target + strlen(".target sm_")) > machine.capabilities[machine.device_in_use])
+    return NO_BINARY_FOR_GPU;
+  *module = calloc(1, sizeof **module);
+  (*module)->ptx = strdup(ptx);
+  return SUCCESS;
+}
+
+int cuModuleGetFunction(struct Function **function, struct Function *module, const char *name) {
+  *function = malloc(sizeof **function);
+  **function = (struct Function){module->ptx, strdup(name), 48 * 1024, module->next};
+  module->next = *function;
+  return SUCCESS;
+}
+
+int cuModuleUnload(struct Function *module) {
+  free(module->ptx);
+  for (struct Function *next; module; module = next) {
+    next = module->next;
+    free(module->name);
+    free(module);
+  }
+  return SUCCESS;
+}
+
+int cuFuncSetAttribute(struct Function *function, int attribute, int value) {
+  if (attribute != 8) return NOT_SUPPORTED;  // MAX_DYNAMIC_SHARED_SIZE_BYTES
+  function->shared_limit = value;
+  return SUCCESS;
+}
+
+int cuLaunchKernel(struct Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                   unsigned by, unsigned bz, unsigned shared, void *stream, void **arguments, void **extra) {
+  if ((int)shared > function->shared_limit) return INVALID_VALUE;
+  machine.launch(function->ptx, function->name, (unsigned[]){gx, gy, gz, bx, by, bz, shared}, arguments);
+  return SUCCESS;
+}
+
+int cuInit(unsigned flags) { return machine.device_count ? SUCCESS : NO_DEVICE; }
+int cuDriverGetVersion(int *version) { return *version = machine.driver_version, SUCCESS; }
+int cuDeviceGetCount(int *count) { return *count = machine.device_count, SUCCESS; }
+int cuDeviceGet(int *device, int ordinal) {
+  return *device = ordinal, ordinal < machine.device_count ? SUCCESS : INVALID_DEVICE;
+}
+int cuDeviceGetName(char *name, int size, int device) {
+  return snprintf(name, size, "Simulated sm_%d", (int)machine.capabilities[device]), SUCCESS;
+}
+int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, device, 16), SUCCESS; }
+int cuDeviceTotalMem_v2(size_t *size, int device) { return *size = machine.memory_limit, SUCCESS; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+  return machine.device_in_use = device, *context = &machine, SUCCESS;
+}
+int cuMemPoolGetAttribute(void *pool, int attribute, uint64_t *value) { return *value = 0, SUCCESS; }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  switch (attribute) {
+    case 1: case 2: case 3: *value = 1024; break;                // threads a block: all, x, y
+    case 4: *value = 64; break;                                  // threads a block: z
+    case 75: *value = machine.capabilities[device] / 10; break;  // compute capability
+    case 76: *value = machine.capabilities[device] % 10; break;
+    case 89: case 115: *value = 1; break;                        // managed access, memory pools
+    case 97: *value = 99 * 1024; break;                          // shared memory a block, opt-in
+    default: *value = 0;
+  }
+  return SUCCESS;
+}
+
+int cuGetErrorName(int error, const char **name) {
+#define NAME(code) case code: *name = "CUDA_ERROR_" #code; return SUCCESS;
+  switch (error) {
+    NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NO_DEVICE) NAME(INVALID_DEVICE)
+    NAME(NO_BINARY_FOR_GPU) NAME(NOT_SUPPORTED)
+  }
+  return INVALID_VALUE;
+}
+int cuGetErrorString(int error, const char **text) { return cuGetErrorName(error, text); }
+
+#define NOTHING_TO_DO(name) int name(void) { return SUCCESS; }
+NOTHING_TO_DO(cuCtxSetCurrent) NOTHING_TO_DO(cuCtxPushCurrent) NOTHING_TO_DO(cuCtxPopCurrent)
+NOTHING_TO_DO(cuDevicePrimaryCtxRelease) NOTHING_TO_DO(cuMemPrefetchAsync)
+NOTHING_TO_DO(cuStreamDestroy) NOTHING_TO_DO(cuStreamSynchronize) NOTHING_TO_DO(cuStreamWaitEvent)
+NOTHING_TO_DO(cuEventDestroy) NOTHING_TO_DO(cuEventQuery) NOTHING_TO_DO(cuEventRecord)
+NOTHING_TO_DO(cuEventSynchronize) NOTHING_TO_DO(cuMemPoolDestroy) NOTHING_TO_DO(cuMemPoolTrimTo)
+NOTHING_TO_DO(cuMemPoolSetAttribute)
+
+#define MAKES_A_HANDLE(name) int name(void **handle) { return *handle = &machine, SUCCESS; }
+MAKES_A_HANDLE(cuStreamCreate) MAKES_A_HANDLE(cuEventCreate) MAKES_A_HANDLE(cuMemPoolCreate)
+
+static int unsupported(void) { return NOT_SUPPORTED; }
+
+int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+  Dl_info self;
+  dladdr(&machine, &self);
+  void *found = dlsym(dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD), name);
+  *function = found ? found : (void *)unsupported;
+  return SUCCESS;
+}
