@@ -1,0 +1,15 @@
+"""bf16 and MX block formats for any JAX model, compiled through IREE."""
+
+from jaxmx import lowering as _lowering  # noqa: F401
+from jaxmx.bounds import linear_error_bound as linear_error_bound
+from jaxmx.canonicalize import canonicalize as canonicalize
+from jaxmx.errors import JaxmxError as JaxmxError
+from jaxmx.primitives.dequantize import dequantize as dequantize
+from jaxmx.primitives.dot_general import dot_general as dot_general
+from jaxmx.primitives.fold_scale import fold_scale as fold_scale
+from jaxmx.primitives.matmul import linear as linear
+from jaxmx.primitives.matmul import matmul as matmul
+from jaxmx.primitives.quantize import fake_quantize as fake_quantize
+from jaxmx.primitives.quantize import quantize as quantize
+from jaxmx.primitives.round_bf16 import round_bf16 as round_bf16
+from jaxmx.tensor import MXTensor as MXTensor

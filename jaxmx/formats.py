@@ -67,6 +67,9 @@ class Format:
     def bits_per_element(self) -> float:
         return self.element.bits + 8 / self.block
 
+    def __repr__(self) -> str:
+        return self.name
+
     def blocks(self, length: int) -> int:
         """How many blocks hold `length` elements."""
         return -(-length // self.block)

@@ -1,0 +1,3 @@
+"""From primitives to StableHLO, and from there to kernels. Importing this registers the rules."""
+
+from jaxmx.lowering import portable as portable

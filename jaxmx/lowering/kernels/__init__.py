@@ -1,0 +1,1 @@
+"""Kernels, generated as MLIR for each static problem."""

@@ -1,0 +1,118 @@
+"""A traced function, as a flat program over plain buffers, and its StableHLO."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxmx import jaxprs
+from jaxmx.canonicalize import canonicalize_jaxpr
+from jaxmx.lowering import calls, portable
+
+# A closed-over NumPy array up to this size is part of the program, as a number is.
+LARGEST_CONSTANT_BYTES = 256
+
+
+def is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_buffer(aval: Any) -> jax.ShapeDtypeStruct:
+    """The plain array behind a value: a PRNG key crosses the boundary as its data."""
+    # A bare shape has no sharding, so JAX emits none of the sdy dialect, which IREE cannot parse.
+    bare = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    return jax.eval_shape(jax.random.key_data, bare) if is_key(aval) else bare
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """`main` takes the arguments and then `captured`, the arrays that the function closed over."""
+
+    jaxpr: ClosedJaxpr
+    captured: list[jax.Array]
+    # Each result that is written over a donated argument, and that argument.
+    aliases: dict[int, int]
+
+    @classmethod
+    def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
+        closed = canonicalize_jaxpr(closed)
+        captured = {
+            place: const if isinstance(const, jax.Array) else jnp.array(const)
+            for place, const in enumerate(closed.consts)
+            if isinstance(const, jax.Array) or np.asarray(const).nbytes > LARGEST_CONSTANT_BYTES
+        }
+        count = len(closed.in_avals)
+
+        def main(*inputs: Any) -> Any:
+            hoisted = dict(zip(captured, inputs[count:], strict=True))
+            consts = [hoisted.get(place, const) for place, const in enumerate(closed.consts)]
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *inputs[:count])
+
+        avals = [*closed.in_avals, *map(jax.typeof, captured.values())]
+        flat = jax.make_jaxpr(main)(*map(jaxprs.bare, avals))
+        return cls(flat, list(captured.values()), _pair_donations(flat, donated))
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.jaxpr.in_avals
+
+    @property
+    def outputs(self) -> list[Any]:
+        return self.jaxpr.out_avals
+
+    @property
+    def work(self) -> float:
+        """Roughly how many elements a call touches."""
+        return sum(map(_work, self.jaxpr.eqns))
+
+    def lower(self, *, kernels: bool) -> jax.stages.Lowered:
+        """StableHLO with custom calls for the kernels, or portable StableHLO without."""
+        choose = calls.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
+        closed = jaxprs.substitute(self.jaxpr, choose)
+
+        def main(*buffers: Any) -> list[Any]:
+            inputs = [
+                jax.random.wrap_key_data(x, impl=key_implementation(aval)) if is_key(aval) else x
+                for x, aval in zip(buffers, self.inputs, strict=True)
+            ]
+            outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
+            return [jax.random.key_data(y) if is_key(jax.typeof(y)) else y for y in outputs]
+
+        traced = jax.jit(main, keep_unused=True).trace(*map(as_buffer, self.inputs))
+        return traced.lower(lowering_platforms=("cpu",))
+
+
+def key_implementation(aval: Any) -> Any:
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), jaxprs.bare(aval))
+    return found[0]
+
+
+def _pair_donations(closed: ClosedJaxpr, donated: Sequence[int]) -> dict[int, int]:
+    """Give each donated argument the first free result of its shape and type."""
+    free: dict[Any, list[int]] = {}
+    for place, aval in reversed(list(enumerate(closed.out_avals))):
+        free.setdefault((aval.shape, aval.dtype), []).append(place)  # type: ignore[attr-defined]
+    aliases = {}
+    for argument in donated:
+        aval: Any = closed.in_avals[argument]
+        if (results := free.get((aval.shape, aval.dtype))) and aval.size and not is_key(aval):
+            aliases[results.pop()] = argument
+    return aliases
+
+
+def _work(equation: JaxprEqn) -> float:
+    inner = list(jaxprs_in_params(equation.params))
+    if inner:
+        repeats = 1000 if equation.primitive.name == "while" else equation.params.get("length", 1)
+        return repeats * sum(_work(e) for jaxpr in inner for e in jaxpr.eqns)
+    sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)]
+    if "dot" in equation.primitive.name or "conv" in equation.primitive.name.split("_"):
+        # For a plain matmul, the root of the three sizes' product counts its multiplications.
+        return sum(sizes) + math.sqrt(math.prod(sorted(sizes)[-3:])) / 8
+    return max(sizes, default=0)

@@ -1,0 +1,61 @@
+"""Replacing jaxmx's custom calls with generated kernels. This loads IREE's compiler."""
+
+import io
+from typing import Any
+
+from iree.compiler import ir
+
+from jaxmx.errors import CompileError
+from jaxmx.lowering.kernels import cpu, cuda, problems
+from jaxmx.lowering.targets import Target
+
+
+def resolve(stablehlo: str, target: Target) -> bytes:
+    """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(stablehlo)
+        _resolve_calls(module, target)
+        bytecode = io.BytesIO()
+        module.operation.write_bytecode(bytecode)
+        return bytecode.getvalue()
+
+
+def _resolve_calls(module: Any, target: Target) -> None:
+    generate = cuda.generate if target.is_cuda else cpu.generate
+    generated = set()
+    for call in _kernel_calls(module):
+        configuration = call.attributes["mhlo.backend_config"]["problem"].value
+        problem = problems.from_call(call.attributes["call_target_name"].value, configuration)
+        found = [str(value.type) for value in (*call.operands, *call.results)]
+        if found != [str(tensor) for tensor in (*problem.operands, *problem.results)]:
+            # Kernels check no bounds.
+            raise CompileError(f"the kernel {problem.name} cannot take {', '.join(found)}")
+        if problem not in generated:
+            generated.add(problem)
+            kernels = ir.Module.parse(generate(problem, target))
+            for operation in list(kernels.body.operations):
+                module.body.append(operation)
+        replacement = ir.Operation.create(
+            "func.call",
+            results=[result.type for result in call.results],
+            operands=list(call.operands),
+            attributes={"callee": ir.FlatSymbolRefAttr.get(problem.name)},
+            loc=call.location,
+            ip=ir.InsertionPoint(call),
+        )
+        for old, new in zip(call.results, replacement.results, strict=True):
+            old.replace_all_uses_with(new)
+        call.erase()
+
+
+def _kernel_calls(module: Any) -> list[Any]:
+    calls = []
+
+    def collect(operation: Any) -> Any:
+        is_call = operation.name == "stablehlo.custom_call"
+        if is_call and operation.attributes["call_target_name"].value in problems.CALL_TARGETS:
+            calls.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect)
+    return calls

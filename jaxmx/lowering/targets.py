@@ -1,0 +1,117 @@
+"""What a module is compiled for, and the compiler flags that say so."""
+
+import functools
+import importlib.util
+import os
+import platform
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxmx.errors import DeviceError, JaxmxValueError
+
+CUDA_TARGETS = ("sm_80", "sm_86", "sm_89")
+TARGETS = ("cpu", *CUDA_TARGETS)
+
+_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2"})
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c"}
+_V4 = _V3 | {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"}
+CPU_LEVELS: dict[str, frozenset[str]] = {
+    "x86-64": frozenset(),
+    "x86-64-v2": _V2,
+    "x86-64-v3": _V3,
+    "x86-64-v4": _V4,
+    "aarch64": frozenset(),
+}
+# What the kernels can use beyond x86-64-v4.
+_V4_EXTRAS = frozenset({"avx512bf16", "avx512vnni", "avx512vbmi", "avx512vbmi2"})
+
+
+@dataclass(frozen=True)
+class Target:
+    """`cpu`, with a level and every feature that its code may use, or a CUDA architecture."""
+
+    name: str
+    level: str = ""
+    features: frozenset[str] = frozenset()
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name != "cpu"
+
+    @property
+    def flags(self) -> list[str]:
+        if self.is_cuda:
+            return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}"]
+        is_arm = self.level == "aarch64"
+        features = ",".join(f"+{feature}" for feature in sorted(self.features))
+        return [
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={'aarch64' if is_arm else 'x86_64'}-unknown-unknown",
+            f"--iree-llvmcpu-target-cpu={'generic' if is_arm else self.level}",
+            f"--iree-llvmcpu-target-cpu-features={features}",
+            "--iree-opt-level=O3",
+            # Data tiling can take over 10 s to compile one bf16 matmul.
+            "--iree-opt-data-tiling=false",
+        ]
+
+
+def target_name(name: str, *, also: tuple[str, ...] = ()) -> str:
+    """Check a target's name, in any case."""
+    known = (*also, *TARGETS)
+    if not isinstance(name, str) or name.lower() not in known:
+        raise JaxmxValueError(f"unknown target {name!r}; the targets are {', '.join(known)}")
+    return name.lower()
+
+
+def get_target(name: str) -> Target:
+    """The target for running on this machine. JAXMX_CPU names a lower CPU level to use."""
+    name = target_name(name)
+    return cpu_target(os.environ.get("JAXMX_CPU") or "host") if name == "cpu" else Target(name)
+
+
+def cpu_target(level: str) -> Target:
+    """A level of CPU_LEVELS, or "host" for all that this machine has."""
+    level = level.lower()
+    if level in CPU_LEVELS:
+        return Target("cpu", level, CPU_LEVELS[level])
+    if level != "host":
+        raise JaxmxValueError(f"unknown CPU {level!r}; choose host, {', '.join(CPU_LEVELS)}")
+    if host_architecture() == "aarch64":
+        return cpu_target("aarch64")
+    have = host_features()
+    level = [name for name, needs in CPU_LEVELS.items() if "x86" in name and needs <= have][-1]
+    extras = have & _V4_EXTRAS if level == "x86-64-v4" else frozenset()
+    return Target("cpu", level, CPU_LEVELS[level] | extras)
+
+
+def check_runs_here(target: Target) -> None:
+    """Refuse CPU code that would stop on an illegal instruction."""
+    if not target.level.startswith(host_architecture()):
+        raise DeviceError(f"the module is for {target.level}, but this is {host_architecture()}")
+    if missing := sorted(target.features - host_features()):
+        raise DeviceError(
+            f"the module needs the CPU features {', '.join(missing)}, which this machine lacks; "
+            "compile it for a lower CPU level"
+        )
+
+
+def host_architecture() -> str:
+    return "aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86-64"
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    """This CPU's features, as IREE's runtime sees them."""
+    tool = iree_tool("iree._runtime_libs", "iree-cpuinfo")
+    report = subprocess.run([tool], capture_output=True, text=True, check=True).stdout
+    rows = (line.split() for line in report.splitlines())
+    return frozenset(row[0] for row in rows if row[1:] == ["1"])
+
+
+def iree_tool(package: str, *parts: str) -> Path:
+    """A program inside one of IREE's packages, found without importing that package."""
+    spec = importlib.util.find_spec(package)
+    assert spec is not None and spec.submodule_search_locations
+    return Path(next(iter(spec.submodule_search_locations)), *parts)

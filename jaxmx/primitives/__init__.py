@@ -1,0 +1,1 @@
+"""The five primitives. Their lowering rules are in jaxmx.lowering."""

@@ -1,0 +1,203 @@
+"""The one matmul: bf16 or MX operands, an f32 sum and an f32 result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import ad, batching
+
+from jaxmx.errors import JaxmxTypeError, JaxmxValueError
+from jaxmx.formats import FORMATS, Format
+from jaxmx.jax_private import vary_alike
+from jaxmx.primitives.common import (
+    as_f32,
+    as_floats,
+    batch_in_front,
+    new_primitive,
+    result_aval,
+)
+from jaxmx.primitives.dequantize import dequantize, dequantize_p, values_aval
+from jaxmx.tensor import MXTensor
+
+
+class Side(NamedTuple):
+    """How one operand enters the dot.
+
+    A dense operand is one array, f32 or bf16. An MX operand is its three leaves, and contracts
+    only its block axis, which is numbered last.
+    """
+
+    contracted: tuple[int, ...]
+    batch: tuple[int, ...]
+    format: Format | None = None
+    padding: int = 0
+
+    def free(self, ndim: int) -> list[int]:
+        return [axis for axis in range(ndim) if axis not in self.contracted + self.batch]
+
+    def __repr__(self) -> str:
+        kind = self.format.name if self.format else "dense"
+        return f"{kind}(contracted={self.contracted}, batch={self.batch})"
+
+
+def split_operands(operands: Sequence[Any], lhs: Side) -> tuple[Sequence[Any], Sequence[Any]]:
+    count = 3 if lhs.format else 1
+    return operands[:count], operands[count:]
+
+
+dot_general_p = new_primitive("mx_dot_general")
+
+
+def dot_general(a: Any, b: Any, dimension_numbers: Any) -> jax.Array:
+    """As `lax.dot_general`, where either operand may be an MXTensor.
+
+    A dense operand is rounded to bf16. An MX operand that contracts just its block axis enters
+    exactly; any other is dequantized and treated as dense. The sum and the result are f32.
+    """
+    a, b = as_operand(a, "a"), as_operand(b, "b")
+    lhs, rhs = _check_dimensions(a.shape, b.shape, dimension_numbers)
+    (a_arrays, lhs), (b_arrays, rhs) = _enter(a, lhs), _enter(b, rhs)
+    return dot_general_p.bind(*vary_alike(*a_arrays, *b_arrays), lhs=lhs, rhs=rhs)
+
+
+def as_operand(x: Any, name: str) -> Any:
+    if isinstance(x, MXTensor):
+        return x
+    x = as_floats(x, name)
+    return x if x.dtype == jnp.bfloat16 else as_f32(x, name)
+
+
+def _enter(x: Any, side: Side) -> tuple[list[Any], Side]:
+    if not isinstance(x, MXTensor):
+        return [x], side
+    block_axis = x.ndim + x.axis
+    if side.contracted != (block_axis,):
+        return [dequantize(x)], side
+    batch = tuple(axis - (axis > block_axis) for axis in side.batch)
+    packed = Side((x.ndim - 1,), batch, FORMATS[x.format], x.padding)
+    return [x.codes, x.scales, x.factor_bits], packed
+
+
+def _check_dimensions(a: Sequence[int], b: Sequence[int], numbers: Any) -> tuple[Side, Side]:
+    try:
+        (a_contracted, b_contracted), (a_batch, b_batch) = numbers
+        lhs = Side(tuple(map(int, a_contracted)), tuple(map(int, a_batch)))
+        rhs = Side(tuple(map(int, b_contracted)), tuple(map(int, b_batch)))
+    except (TypeError, ValueError):
+        raise JaxmxTypeError(
+            "dimension_numbers must be ((a's contracted axes, b's), (a's batch axes, b's)), "
+            f"not {numbers!r}"
+        ) from None
+    for name, shape, side in (("a", a, lhs), ("b", b, rhs)):
+        axes = side.contracted + side.batch
+        if len(set(axes)) < len(axes) or not all(0 <= axis < len(shape) for axis in axes):
+            raise JaxmxValueError(
+                f"{name} has shape {shape}, so its contracted axes {side.contracted} and batch "
+                f"axes {side.batch} must be distinct, from 0 and below {len(shape)}"
+            )
+    pairs = (("contracted", lhs.contracted, rhs.contracted), ("batch", lhs.batch, rhs.batch))
+    for kind, a_axes, b_axes in pairs:
+        a_sizes, b_sizes = [a[axis] for axis in a_axes], [b[axis] for axis in b_axes]
+        if a_sizes != b_sizes:
+            raise JaxmxValueError(
+                f"the {kind} sizes differ: a of shape {a} has {a_sizes} on axes {list(a_axes)}, "
+                f"but b of shape {b} has {b_sizes} on axes {list(b_axes)}"
+            )
+    return lhs, rhs
+
+
+def _operand_aval(avals: Sequence[ShapedArray], side: Side) -> ShapedArray:
+    if side.format is None:
+        return avals[0]
+    return values_aval(*avals, format=side.format, padding=side.padding)
+
+
+@dot_general_p.def_abstract_eval
+def _abstract_eval(*operands: ShapedArray, lhs: Side, rhs: Side) -> ShapedArray:
+    a, b = map(_operand_aval, split_operands(operands, lhs), (lhs, rhs))
+    axes = [
+        (a.shape[i], a.sharding.spec[i] or b.sharding.spec[j])
+        for i, j in zip(lhs.batch, rhs.batch, strict=True)
+    ]
+    for x, side in ((a, lhs), (b, rhs)):
+        axes += [(x.shape[axis], x.sharding.spec[axis]) for axis in side.free(x.ndim)]
+    spec: list[Any] = []
+    for _, mesh_axis in axes:
+        spec.append(None if mesh_axis in spec else mesh_axis)
+    return result_aval(operands, [size for size, _ in axes], jnp.float32, spec)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, lhs: Side, rhs: Side) -> Any:
+    groups = zip(split_operands(operands, lhs), split_operands(axes, lhs), (lhs, rhs), strict=True)
+    arrays, sides, mapped = [], [], []
+    for group, group_axes, side in groups:
+        mapped.append(any(axis is not None for axis in group_axes))
+        if mapped[-1]:
+            group = batch_in_front(group, group_axes)
+            side = side._replace(
+                contracted=tuple(axis + 1 for axis in side.contracted),
+                batch=tuple(axis + 1 for axis in side.batch),
+            )
+        arrays += group
+        sides.append(side)
+    if all(mapped):
+        sides = [side._replace(batch=(0, *side.batch)) for side in sides]
+        result_axis = 0
+    else:
+        # The new axis is the first free axis of its side, and the other side is not copied.
+        result_axis = len(lhs.batch) if mapped[0] else arrays[0].ndim - len(lhs.contracted)
+    return dot_general_p.bind(*arrays, lhs=sides[0], rhs=sides[1]), result_axis
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **sides: Side) -> tuple[Any, Any]:
+    result = dot_general_p.bind(*primals, **sides)
+    terms = [
+        dot_general_p.bind(*primals[:place], tangent, *primals[place + 1 :], **sides)
+        for place, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
+    ]
+    if not terms:
+        return result, ad.Zero(jax.typeof(result))
+    return result, sum(terms[1:], terms[0])
+
+
+def _transpose(cotangent: Any, *operands: Any, lhs: Side, rhs: Side) -> list[Any]:
+    """The backward pass is the same dot. MX weights stay packed until it needs them."""
+    results: list[Any] = [None] * len(operands)
+    if type(cotangent) is ad.Zero:
+        return results
+    a, b = split_operands(operands, lhs)
+    is_lhs = ad.is_undefined_primal(a[0])
+    (linear,), side, known, known_side = (a, lhs, b, rhs) if is_lhs else (b, rhs, a, lhs)
+    other = known[0]
+    if known_side.format:
+        other = dequantize_p.bind(*known, format=known_side.format, padding=known_side.padding)
+
+    free, other_free = side.free(linear.aval.ndim), known_side.free(other.ndim)
+    start = len(side.batch) + (len(free) if is_lhs else 0)
+    from_cotangent = Side(
+        tuple(range(start, start + len(other_free))), tuple(range(len(lhs.batch)))
+    )
+    from_other = Side(tuple(other_free), known_side.batch)
+    contracted = [side.contracted[i] for i in np.argsort(known_side.contracted)]
+    # Each order gives a plain matmul's gradient with no transpose after it.
+    if is_lhs:
+        gradient = dot_general_p.bind(cotangent, other, lhs=from_cotangent, rhs=from_other)
+        order = [*side.batch, *free, *contracted]
+    else:
+        gradient = dot_general_p.bind(other, cotangent, lhs=from_other, rhs=from_cotangent)
+        order = [*side.batch, *contracted, *free]
+    gradient = lax.transpose(gradient, tuple(map(int, np.argsort(order)))).astype(linear.aval.dtype)
+    if jax.typeof(gradient).sharding.spec != linear.aval.sharding.spec:
+        gradient = jax.sharding.reshard(gradient, linear.aval.sharding)
+    results[0 if is_lhs else -1] = gradient
+    return results
+
+
+batching.primitive_batchers[dot_general_p] = _batch
+ad.primitive_jvps[dot_general_p] = _jvp
+ad.primitive_transposes[dot_general_p] = _transpose

@@ -1,0 +1,255 @@
+"""MXTensor: a packed, block-scaled array."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxmx import array_codec, packing
+from jaxmx.errors import JaxmxIndexError, JaxmxTypeError, JaxmxValueError
+from jaxmx.formats import FORMATS, get_format
+
+
+def normalize_axis(axis: Any, shape: Sequence[int], operand: str) -> int:
+    """Check `axis` against a shape, and count it from the front."""
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        raise JaxmxTypeError(f"axis must be a plain integer, not {axis!r}") from None
+    if not -len(shape) <= axis < len(shape):
+        raise JaxmxValueError(
+            f"axis {axis} is out of range for {operand}, which has shape {tuple(shape)}"
+        )
+    return axis % len(shape)
+
+
+@dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class MXTensor:
+    """An array whose values are element × block scale × factor. Make one with `quantize`.
+
+    The three leaves share their leading axes, the rows: the logical axes in order, less the block
+    axis. That one comes last in `codes` (uint8, packed) and `scales` (uint8, one a block), and
+    ends in `padding` zero elements that never show. `factor_bits` holds each row's f32 factor as
+    uint32, so that no optimizer and no cast of a tree can change it. The shape derives from the
+    leaves, so JAX may add or remove leading axes.
+    """
+
+    codes: Any
+    scales: Any
+    factor_bits: Any
+    format: str
+    axis_from_end: int = -1
+    padding: int = 0
+
+    # Makes NumPy leave `array @ tensor` to __rmatmul__.
+    __array_ufunc__ = None
+
+    @classmethod
+    def from_parts(cls, elements: Any, scales: Any, format: str, factor: Any = None) -> "MXTensor":
+        """Build a tensor from one uint8 code an element, with blocks along the last axis.
+
+        `scales` has a byte for each block. `factor` is a scalar, or has one value a row.
+        """
+        spec = get_format(format)
+        elements, scales = _as_bytes(elements, "elements"), _as_bytes(scales, "scales")
+        if not elements.ndim:
+            raise JaxmxValueError("elements is a scalar; it needs an axis for the blocks")
+        *rows, length = elements.shape
+        expected = (*rows, spec.blocks(length))
+        if scales.shape != expected:
+            raise JaxmxValueError(
+                f"scales has shape {scales.shape}, but elements of shape {elements.shape} in "
+                f"blocks of {spec.block} need {expected}"
+            )
+        if isinstance(elements, np.ndarray) and int(elements.max(initial=0)) >> spec.element.bits:
+            raise JaxmxValueError(
+                f"elements holds the code {elements.max()}, but {spec.name} codes are below "
+                f"{1 << spec.element.bits}; give one unpacked code a byte"
+            )
+        padding = -length % spec.block
+        if padding:
+            pad = elements.__array_namespace__().pad
+            elements = pad(elements, [(0, 0)] * len(rows) + [(0, padding)])
+        codes = packing.pack(elements.reshape(*expected, spec.block), spec)
+        leaves = (codes, scales.copy(), _factor_bits(factor, tuple(rows)))
+        codes, scales, factor_bits = (
+            jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves
+        )
+        return cls(codes, scales, factor_bits, spec.name, -1, padding)
+
+    @property
+    def factor(self) -> jax.Array:
+        """Each row's f32 multiplier."""
+        return jax.lax.bitcast_convert_type(self.factor_bits, jnp.float32)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.scales.shape)
+
+    @property
+    def axis(self) -> int:
+        """The block axis, counted from the end."""
+        # Mapping over rows can remove axes that came after the block axis.
+        return max(self.axis_from_end, -self.ndim)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *shape, blocks = self.scales.shape
+        shape.insert(self.ndim + self.axis, blocks * FORMATS[self.format].block - self.padding)
+        return tuple(shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the values that the tensor stands for."""
+        return np.dtype(np.float32)
+
+    @property
+    def nbytes(self) -> int:
+        leaves = (self.codes, self.scales, self.factor_bits)
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+    @property
+    def T(self) -> "MXTensor":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "MXTensor":
+        """Permute the axes, as NumPy does. Moving the block axis alone moves no data."""
+        if len(axes) == 1 and (axes[0] is None or isinstance(axes[0], Sequence)):
+            axes = tuple(axes[0] or ())
+        order = [normalize_axis(axis, self.shape, "the tensor") for axis in axes]
+        order = order or list(reversed(range(self.ndim)))
+        if sorted(order) != list(range(self.ndim)):
+            raise JaxmxValueError(f"axes {axes} are no permutation of the shape {self.shape}")
+        block_axis = self.ndim + self.axis
+        rows = [axis - (axis > block_axis) for axis in order if axis != block_axis]
+        moved = self
+        if rows != sorted(rows):
+            moved = jax.tree.map(lambda x: x.transpose(*rows, *range(len(rows), x.ndim)), self)
+        return dataclasses.replace(moved, axis_from_end=order.index(block_axis) - self.ndim)
+
+    def partition_spec(self, spec: PartitionSpec) -> "MXTensor":
+        """Turn a PartitionSpec for the logical shape into a tree of specs for the leaves."""
+        if len(spec) > self.ndim:
+            raise JaxmxValueError(f"{spec} has more entries than the shape {self.shape} has axes")
+        rows = [*spec, *[None] * (self.ndim - len(spec))]
+        blocks = rows.pop(self.axis)
+        if blocks is not None and self.padding:
+            raise JaxmxValueError(
+                f"the block axis, of length {self.shape[self.axis]}, ends in a partial block and "
+                f"cannot be sharded; pad it to a multiple of {FORMATS[self.format].block}"
+            )
+        packed = PartitionSpec(*rows, blocks)
+        return dataclasses.replace(
+            self, codes=packed, scales=packed, factor_bits=PartitionSpec(*rows)
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        """Index as NumPy does. An index into the block axis gives f32 values, not an MXTensor."""
+        entries, block_entry = _expand_index(index, self.shape, self.ndim + self.axis)
+        entry = entries[block_entry]
+        length = self.shape[self.axis]
+        if not (isinstance(entry, slice) and entry.indices(length) == (0, length, 1)):
+            leaves = (self.codes, self.scales, self.factor_bits)
+            values = array_codec.dequantize(
+                *leaves, format=FORMATS[self.format], padding=self.padding
+            )
+            return jnp.moveaxis(values, -1, self.axis)[tuple(entries)]
+        # A new axis stands in for the block axis, so that NumPy's placement rules still apply.
+        entries[block_entry] = None
+        picked = jax.tree.map(lambda leaf: jnp.asarray(leaf)[tuple(entries)], self)
+        ndim = picked.factor_bits.ndim
+        position = _position_in_result(entries, block_entry, ndim)
+        picked = jax.tree.map(lambda leaf: leaf.squeeze(position), picked)
+        return dataclasses.replace(picked, axis_from_end=position - ndim)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise JaxmxTypeError("an MXTensor is not an array; jaxmx.dequantize(t) gives its values")
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return _matmul(other, self)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.scales, "shape") or not self.ndim:
+            return f"MXTensor({self.format}, {self.codes!r}, {self.scales!r}, {self.factor_bits!r})"
+        return f"MXTensor({self.format}, shape={self.shape}, axis={self.axis})"
+
+
+jax.tree_util.register_dataclass(
+    MXTensor, ["codes", "scales", "factor_bits"], ["format", "axis_from_end", "padding"]
+)
+
+
+def is_mx(value: Any) -> bool:
+    return isinstance(value, MXTensor)
+
+
+def _matmul(a: Any, b: Any) -> jax.Array:
+    from jaxmx.primitives.matmul import matmul
+
+    return matmul(a, b)
+
+
+def _as_bytes(values: Any, name: str) -> Any:
+    """Check for bytes. Concrete values come back in NumPy, where they can be inspected."""
+    if not isinstance(values, jax.core.Tracer):
+        values = np.asarray(values)
+    if values.dtype != np.uint8:
+        raise JaxmxTypeError(f"{name} must be uint8, not {values.dtype}; use .view('uint8')")
+    return values
+
+
+def _factor_bits(factor: Any, rows: tuple[int, ...]) -> Any:
+    xp: Any = jnp if isinstance(factor, jax.core.Tracer) else np
+    factor = xp.asarray(1 if factor is None else factor).astype(np.float32)
+    try:
+        return xp.broadcast_to(factor, rows).copy().view(np.uint32)
+    except ValueError:
+        raise JaxmxValueError(
+            f"factor has shape {factor.shape}; it must be a scalar or have one value a row, {rows}"
+        ) from None
+
+
+def _axes_taken(entry: Any) -> int:
+    if entry is None or entry is Ellipsis or isinstance(entry, bool):
+        return 0
+    return entry.ndim if getattr(entry, "dtype", None) == np.bool_ else 1
+
+
+def _expand_index(index: Any, shape: tuple[int, ...], axis: int) -> tuple[list[Any], int]:
+    """Spell an index out for every axis, and find the entry that addresses `axis`."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    entries = [np.asarray(entry) if isinstance(entry, list) else entry for entry in entries]
+    missing = len(shape) - sum(map(_axes_taken, entries))
+    dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
+    if missing < 0 or len(dots) > 1:
+        raise JaxmxIndexError(f"too many indices for an MXTensor of shape {shape}")
+    start = dots[0] if dots else len(entries)
+    entries[start : start + 1] = [slice(None)] * missing
+    owners = [place for place, entry in enumerate(entries) for _ in range(_axes_taken(entry))]
+    for size, place in zip(shape, owners, strict=True):
+        entry = entries[place]
+        if _axes_taken(entry) and isinstance(entry, int | np.integer) and not -size <= entry < size:
+            raise JaxmxIndexError(f"index {entry} is out of range for an axis of length {size}")
+    return entries, owners[axis]
+
+
+def _position_in_result(entries: list[Any], place: int, ndim: int) -> int:
+    """Where the axis made by the basic entry at `place` lands in a result of `ndim` axes."""
+    basic = [entry is None or isinstance(entry, slice) for entry in entries]
+    advanced = [position for position, is_basic in enumerate(basic) if not is_basic]
+    adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
+    if adjacent and advanced[0] > place:
+        return sum(basic[:place])
+    return ndim - sum(basic[place:])
