@@ -11,6 +11,7 @@ from jaxmx.lowering.kernels.builder import Value, constant, emit, names
 WARP = 32
 VECTOR_BYTES = 16
 LARGEST_OFFSET = 2**31 - 1
+MINUS_ZEROS = 0x80008000
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Pointer:
 
     def is_aligned(self) -> Value:
         """IREE passes a slice, or a part of a concatenation, at any whole element."""
-        return ((self.base + self.offset) & (VECTOR_BYTES - 1)) == 0
+        # It also tells LLVM that every operand is aligned, so the test is kept from LLVM's sight.
+        address = (self.base + self.offset).to("i32")
+        return _word(f"and.b32 $0, $1, {VECTOR_BYTES - 1};", address) == 0
 
 
 def both_halves(bits: int) -> int:
@@ -147,7 +150,7 @@ def from_partner(value: Value, distance: int) -> Value:
     return _intrinsic("shfl.sync.bfly.i32", operands, ["i32"])[0].view(value.element)
 
 
-def multiply_pairs(a: Value, b: Any, plus: Any = both_halves(0x8000)) -> Value:
+def multiply_pairs(a: Value, b: Any, plus: Any = MINUS_ZEROS) -> Value:
     """sm_80 has no plain product of pairs, so the default is to add -0."""
     return _word("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, plus)
 
