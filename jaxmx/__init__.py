@@ -3,6 +3,9 @@
 from jaxmx import lowering as _lowering  # noqa: F401
 from jaxmx.bounds import linear_error_bound as linear_error_bound
 from jaxmx.canonicalize import canonicalize as canonicalize
+from jaxmx.checkpoints import load_checkpoint as load_checkpoint
+from jaxmx.checkpoints import read_metadata as read_metadata
+from jaxmx.checkpoints import save_checkpoint as save_checkpoint
 from jaxmx.errors import JaxmxError as JaxmxError
 from jaxmx.primitives.dequantize import dequantize as dequantize
 from jaxmx.primitives.dot_general import dot_general as dot_general

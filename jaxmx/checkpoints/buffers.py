@@ -1,0 +1,66 @@
+"""Moving bytes between files and arrays, with no copy on the way."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from jaxmx.errors import JaxmxValueError
+from jaxmx.files import replacing
+
+# XLA and IREE use host memory in place when it is aligned like this.
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype if dtype is None else dtype)
+    copy[...] = array
+    return copy
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The array's bytes in C order: a view, if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class Source:
+    """A file that is opened for each read, so that a thousand shards need one descriptor."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        status = path.stat()
+        self.size = status.st_size
+        self._identity = _identity(status)
+
+    def read(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        array = aligned_empty(shape, dtype)
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            complete = file.readinto(as_bytes(array).data) == array.nbytes
+            if not complete or _identity(os.fstat(file.fileno())) != self._identity:
+                raise JaxmxValueError("it changed while it was being read; try again")
+        return array
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once all of it is on the disk."""
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())

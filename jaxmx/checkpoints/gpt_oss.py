@@ -1,0 +1,28 @@
+"""gpt-oss: `NAME_blocks` and `NAME_scales`, or in the original release, `.blocks` and `.scales`."""
+
+from jaxmx.checkpoints import bitstream
+from jaxmx.checkpoints.entries import U8, Entry
+from jaxmx.formats import FORMATS
+
+_MXFP4 = FORMATS["mxfp4"]
+
+
+def take_layers(stored: dict[str, Entry]) -> list[Entry]:
+    """Take this layout's arrays out of `stored`, and return the weights that they make."""
+    layers = []
+    for name in [name for name in stored if name.endswith(("_blocks", ".blocks"))]:
+        scales_name = name.removesuffix("blocks") + "scales"
+        if stored[name].dtype != U8 or scales_name not in stored:
+            continue
+        blocks, scales = stored.pop(name), stored.pop(scales_name)
+        if (
+            scales.type not in ("uint8", "float8_e8m0fnu")
+            or blocks.shape != (*scales.shape, _MXFP4.block_bytes)
+            or scales.shape[-1:] in ((), (0,))
+        ):
+            raise blocks.error(
+                f"of shape {blocks.shape}, with {scales.type} scales of shape {scales.shape}, is "
+                "not gpt-oss's mxfp4, which has 16 bytes for each uint8 scale"
+            )
+        layers.append(bitstream.join(name[: -len("_blocks")], _MXFP4, blocks, scales))
+    return layers

@@ -1,0 +1,169 @@
+import tracemalloc
+
+import gguf
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import jaxmx
+from jaxmx.checkpoints import describe_checkpoint
+from jaxmx.cli.quantize import quantize
+from tests.checkpoints.helpers import (
+    add_typed_metadata,
+    assert_same_bits,
+    gguf_metadata,
+    gguf_values,
+    random_tensor,
+    refused,
+    values_of,
+    write_gguf,
+    write_safetensors,
+)
+
+app = typer.Typer()
+app.command()(quantize)
+expected = jax.jit(jaxmx.quantize, static_argnums=(1, 2, 3))
+
+
+def run(*arguments, **options):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def noise(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def quantized_axes(path):
+    loaded = jaxmx.load_checkpoint(path)
+    return {name: t.axis for name, t in loaded.items() if isinstance(t, jaxmx.MXTensor)}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "mon modèle.safetensors"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "[red]out.safetensors"
+
+
+def test_weights_are_quantized_and_the_rest_is_copied(source, output):
+    weights = {"up.weight": noise(3, 40).astype(ml_dtypes.bfloat16), "experts": noise(2, 3, 64)}
+    others = {
+        "up.bias": noise(64),
+        "experts_bias": noise(2, 64),
+        "q_norm.weight": noise(2, 64),
+        "conv1.weight": noise(2, 2, 64),
+        "patch.weight": noise(2, 2, 2, 64),
+        "narrow.weight": noise(64, 4),
+        "cls_token": noise(1, 1, 64),
+        "pos_embed": noise(2, 64),
+        "ids": np.ones((2, 64), np.int32),
+    }
+    write_safetensors(source, weights | others, {"format": "pt"})
+    printed = run(source, "--format", "MXFP4", "-o", output)
+    assert printed.startswith("Quantized 2 of 11 tensors to mxfp4")
+    assert str(output) in printed
+    weights = {name: expected(w, "mxfp4", -1, "mse") for name, w in weights.items()}
+    assert_same_bits(jaxmx.load_checkpoint(output), weights | others)
+    assert jaxmx.read_metadata(output) == {"format": "pt"}
+
+
+def test_batches_give_what_quantize_gives_for_the_whole_tensor(tmp_path, output):
+    w = noise(130, 40).astype(np.float64)
+    w[-1, -1], w[0, 0] = 50, np.inf
+    np.savez(tmp_path / "w.npz", w=w)
+    run(tmp_path / "w.npz", "--format", "nvfp4", "--scale", "floor", "--axis", 0, "-o", output)
+    assert_same_bits(jaxmx.load_checkpoint(output), {"w": expected(w, "nvfp4", 0, "floor")})
+
+
+def test_axes_and_globs(source, output):
+    names = ["a.weight", "b.kernel", "c.kernel.value", "embed.weight", "router.weight"]
+    packed = random_tensor("mxint8", (32, 32))
+    jaxmx.save_checkpoint(source, dict.fromkeys(names, noise(32, 32)) | {"packed": packed})
+    run(source, "-o", output)
+    assert quantized_axes(output) == dict(zip(names, (-1, -2, -2, -1), strict=False), packed=-1)
+    assert_same_bits(jaxmx.load_checkpoint(output)["packed"], packed)
+    run(source, "-o", output, "--axis", 0, "--keep", "b", "--keep", "c.*", "--include", "router*")
+    axes = {"a.weight": -2, "embed.weight": -1, "router.weight": -2, "packed": -1}
+    assert quantized_axes(output) == axes
+
+
+def test_gguf_keeps_its_typed_metadata_and_its_other_types(tmp_path):
+    w, q8_0 = noise(3, 64).astype(np.float16), gguf.GGMLQuantizationType.Q8_0
+    tensors = {"w.weight": w, "q.weight": (gguf.quantize(noise(2, 32), q8_0), "Q8_0")}
+    tensors |= {"ragged.weight": noise(2, 40), "blk.0.ffn_gate_inp.weight": noise(2, 64)}
+    source = write_gguf(tmp_path / "in.gguf", tensors, add_typed_metadata)
+    output = tmp_path / "out.gguf"
+    printed = run(source, "-o", output)
+    assert "Left 'ragged.weight' as float32" in printed
+    assert "Left 'q.weight' as Q8_0" in printed
+    assert gguf_metadata(output) == gguf_metadata(source)
+    types = [t.tensor_type.name for t in gguf.GGUFReader(output).tensors]
+    assert types == ["MXFP4", "Q8_0", "F32", "F32"]
+    values = gguf_values(source) | {"w.weight": values_of(expected(w, "mxfp4", -1, "mse"))}
+    np.testing.assert_equal(gguf_values(output), values)
+
+    run(source, "-o", output, "--include", "q.weight")
+    assert describe_checkpoint(output).tensors[1].type == "mxfp4"
+
+
+def test_compressed_tensors(source, output):
+    write_safetensors(source, {"l.weight": noise(3, 64), "b.kernel": noise(32, 32)})
+    printed = run(source, "--layout", "compressed-tensors", "-o", output)
+    assert "Left 'b.kernel' as float32" in printed
+    assert describe_checkpoint(output).layout == "compressed-tensors"
+    assert quantized_axes(output) == {"l.weight": -1}
+
+
+@pytest.mark.parametrize("layout", ["jaxmx", "gguf"])
+def test_memory_holds_one_tensor_at_a_time(source, output, layout):
+    w = noise(256, 256)
+    write_safetensors(source, {f"{kind}{i}": w for kind in ("w", "bias") for i in range(20)})
+    run(source, "--layout", layout, "-o", output)
+    tracemalloc.start()
+    try:
+        run(source, "--layout", layout, "-o", output)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * w.nbytes
+
+
+def test_a_progress_bar_only_on_a_terminal(source, output):
+    write_safetensors(source, {"b": noise(3)})
+    assert "Quantizing" not in run(source, "-o", output, env={"TTY_COMPATIBLE": "0"})
+    assert "100%" in run(source, "-o", output, env={"TTY_COMPATIBLE": "1", "TERM": "xterm"})
+    assert "jaxmx quantize model.safetensors" in run("--help")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--format", "fp4"], "unknown format"),
+        (["--scale", "best"], "unknown scale rule"),
+        (["--layout", "onnx"], "cannot write the layout"),
+        (["--layout", "gguf", "--format", "nvfp4"], "cannot quantize to nvfp4 in the gguf layout"),
+        (["--layout", "gguf", "--axis", "0"], "only blocks the last axis"),
+        (["--axis", "2"], "--axis must be"),
+        (["--keep", "typo*"], r"no tensor matches 'typo\*'"),
+    ],
+)
+def test_bad_options(source, output, options, message):
+    write_safetensors(source, {"w": noise(2, 32)})
+    with refused(message):
+        run(source, "-o", output, *options)
+    assert not output.exists()
+
+
+def test_the_source_is_never_overwritten(source):
+    write_safetensors(source, {"w": noise(2, 32)})
+    for checkpoint in (source, source.parent):
+        with refused("the checkpoint being read", FileExistsError):
+            run(checkpoint, "-o", source)
