@@ -85,8 +85,8 @@ def _join(name: str, format: str, codes: Entry, scales: Entry, stored: dict[str,
 
 def _reciprocal(scale: np.ndarray | np.float32, owner: Entry) -> np.ndarray:
     """The global scale divides, where a factor multiplies."""
-    smallest = np.finfo(F32).smallest_normal
-    if not smallest <= abs(scale) <= 1 / smallest:
+    smallest = float(np.finfo(F32).smallest_normal)
+    if not smallest <= abs(float(scale)) <= 1 / smallest:
         raise owner.error(f"has the tensor scale {scale}, which has no reciprocal in float32")
     return np.asarray(1 / scale)
 

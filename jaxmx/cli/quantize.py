@@ -52,8 +52,8 @@ def quantize(
 ) -> None:
     """Quantize a checkpoint's weight matrices, one tensor at a time.
 
-    Norms, biases, convolutions, integers, tensors that are already quantized, and the metadata are
-    copied as they are.
+    Norms, biases, convolutions, integers, tensors that are already
+    quantized, and the metadata are copied as they are.
 
     Examples:
 
