@@ -12,7 +12,7 @@ from jaxmx.lowering.kernels.problems import Dequantize, Quantize
 from jaxmx.packing import planes
 
 
-class _KernelOps:
+class KernelOps:
     """The codec's operations, where a block is a vector and a per-block value is a scalar."""
 
     where = staticmethod(builder.where)
@@ -41,7 +41,7 @@ class _KernelOps:
         return value.reduce("add")
 
 
-OPS = _KernelOps()
+OPS = KernelOps()
 
 
 def pack(elements: Value, format: Format) -> list[Value]:

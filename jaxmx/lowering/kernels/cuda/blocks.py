@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from jaxmx import codec, packing
 from jaxmx.formats import Format
 from jaxmx.lowering.kernels import builder
-from jaxmx.lowering.kernels.blocks import _KernelOps
+from jaxmx.lowering.kernels.blocks import KernelOps
 from jaxmx.lowering.kernels.builder import Value, constant, maximum, minimum, names
 from jaxmx.lowering.kernels.cuda import ptx
 from jaxmx.lowering.kernels.cuda.kernel import Kernel, flat_dispatch, unravel
@@ -25,7 +25,7 @@ SHARE = 4  # the elements of a thread
 
 
 @dataclass(frozen=True)
-class _WarpOps(_KernelOps):
+class _WarpOps(KernelOps):
     lanes: int  # that share a block
 
     def across_lanes(
