@@ -2,9 +2,49 @@
 
 from typing import Any
 
-from jax._src import core
+import jax
+from jax._src import array, config, core
+from jax._src.lib import _jax, xla_client
 
 
 def vary_alike(*values: Any) -> list[Any]:
     """Under `shard_map`, mark all values as varying over the same mesh axes."""
     return list(core.auto_insert_reshard(*values))
+
+
+ConcreteArray = array.ArrayImpl
+is_outside_transformations = core.trace_state_clean
+# The settings that tracing depends on, such as jax_enable_x64.
+trace_context = config.trace_context
+
+
+class HostArrayWrapper:
+    """Makes a jax.Array around aligned NumPy memory, ten times faster than the public ways."""
+
+    def __init__(self) -> None:
+        self._devices = jax.local_devices(backend="cpu")[:1]
+        self.sharding = jax.sharding.SingleDeviceSharding(self._devices[0])
+
+    def __call__(self, aval: Any, values: Any) -> jax.Array:
+        return xla_client.batched_device_put(
+            aval, self.sharding, [values], self._devices, False, enable_x64=True
+        )
+
+
+def release_host_arrays() -> None:
+    """Drop the references to NumPy memory that deleted arrays held. XLA defers this."""
+    _jax.collect_garbage()
+
+
+def accept_as_array(kind: type) -> None:
+    """Let JAX take a type with `aval` and `__jax_array__` wherever it takes an array."""
+    from jax._src import dtypes
+    from jax._src.interpreters import pxla
+
+    def place(values: Any, *placement: Any) -> Any:
+        arrays = [value.__jax_array__() for value in values]
+        return pxla.shard_arg_handlers[ConcreteArray](arrays, *placement)
+
+    core.pytype_aval_mappings[kind] = lambda value: value.aval
+    dtypes.register_canonicalize_value_handler(kind, lambda value: value.__jax_array__())
+    pxla.shard_arg_handlers[kind] = place

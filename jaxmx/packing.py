@@ -1,4 +1,4 @@
-"""The order of bits inside a block of `codes`. This is a stored format: see docs/file-formats.md.
+"""The order of bits inside a block of `codes`. This is a stored format: see docs/checkpoints.md.
 
 With B elements in a block:
 - 8 bits: byte j is element j.
@@ -40,7 +40,6 @@ def pack(elements: Any, format: Format) -> Any:
 
 def unpack(codes: Any, format: Format) -> Any:
     """The inverse of `pack`."""
-    xp = codes.__array_namespace__()
     *rows, length = codes.shape
     blocks = codes.reshape(*rows, length // format.block_bytes, format.block_bytes)
     elements, low_bit = None, 0

@@ -10,11 +10,12 @@ from jaxmx.lowering.kernels import cpu, cuda, problems
 from jaxmx.lowering.targets import Target
 
 
-def resolve(stablehlo: str, target: Target) -> bytes:
+def resolve(stablehlo: str, target: Target, aliases: dict[int, int]) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
         _resolve_calls(module, target)
+        _alias_results(module, aliases)
         bytecode = io.BytesIO()
         module.operation.write_bytecode(bytecode)
         return bytecode.getvalue()
@@ -46,6 +47,17 @@ def _resolve_calls(module: Any, target: Target) -> None:
         for old, new in zip(call.results, replacement.results, strict=True):
             old.replace_all_uses_with(new)
         call.erase()
+
+
+def _alias_results(module: Any, aliases: dict[int, int]) -> None:
+    """Have `main` write results over the arguments that were donated."""
+    if not aliases:
+        return
+    main = ir.SymbolTable(module.operation)["main"]
+    attributes: list[dict[str, Any]] = [{} for _ in main.regions[0].blocks[0].arguments]
+    for result, argument in aliases.items():
+        attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
+    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
 def _kernel_calls(module: Any) -> list[Any]:

@@ -34,6 +34,17 @@ class Launcher:
         )
         return named
 
+    def swap_last_axes(self, matrices: Named) -> Named:
+        """Transpose each matrix of a stack."""
+        (batch, rows, columns), element = matrices.tensor
+        result = Named(f"%t{len(self.lines)}", Tensor((batch, columns, rows), element))
+        operation = f"transpose {matrices.name}, dims = [0, 2, 1]"
+        if 1 in (rows, columns):
+            operation = f"reshape {matrices.name}"
+        types = f"({matrices.tensor}) -> {result.tensor}"
+        self.lines.append(f"{result.name} = stablehlo.{operation} : {types}")
+        return result
+
     def finish(self, results: Sequence[Named]) -> str:
         arguments = ", ".join(f"{name}: {tensor}" for name, tensor in self.operands)
         header = f"func.func private @{self.problem.name}({arguments}) -> ({_types(results)}) {{"

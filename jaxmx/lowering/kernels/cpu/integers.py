@@ -1,0 +1,198 @@
+"""The integer arithmetic, for mxint8 against mxfp4 or mxint8. Each block's sum is exact.
+
+x86 multiplies unsigned bytes by signed ones, so the weights get an offset that makes them
+unsigned, and each sum starts from a correction that takes it out again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxmx import codec
+from jaxmx.lowering.kernels.builder import (
+    Buffer,
+    Value,
+    concatenate,
+    constant,
+    fma,
+    minimum,
+    where,
+)
+from jaxmx.lowering.kernels.cpu import machine as x86
+from jaxmx.lowering.kernels.cpu.arithmetic import Prepare, ReadColumns, ReadRow
+from jaxmx.lowering.kernels.cpu.decoders import element_values
+from jaxmx.lowering.kernels.cpu.kernel import Kernel, ceil_div
+from jaxmx.lowering.kernels.cpu.machine import Machine
+from jaxmx.lowering.kernels.cpu.shuffles import transposed, zero_padded
+from jaxmx.lowering.kernels.problems import Matmul
+
+BLOCK = 32
+
+
+def applies(problem: Matmul, machine: Machine) -> bool:
+    kinds_fit = problem.a.kind == "mxint8" and problem.b.kind in ("mxfp4", "mxint8")
+    return kinds_fit and machine.has("avx2")
+
+
+class _Integers:
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        assert problem.a.format and problem.b.format
+        self.problem, self.machine, self.format = problem, machine, problem.b.format
+        self.blocks = self.format.blocks(problem.k)
+        self.is_fp4 = self.format.element.bits == 4
+        fraction_bits = self.format.element.mantissa_bits
+        self.offset = int(self.format.element.largest * 2**fraction_bits) if self.is_fp4 else 128
+        self.unit = -fraction_bits - problem.a.format.element.mantissa_bits  # a product's exponent
+        self.scale_words = 1 if machine.has("avx512f") else 2
+
+    def _unsigned(self, packed: Value) -> list[Value]:
+        """Weights with the offset, from i32 lanes of codes: for mxfp4, low then high nibbles."""
+        if not self.is_fp4:
+            return [packed ^ -0x7F7F7F80]
+        values = (element_values(self.format) * 2 + self.offset).astype(int)
+        table = constant(np.tile(values, len(packed) // 4), "i8")
+        nibbles = (packed, packed.shift_right_unsigned(4))
+        return [x86.look_up_bytes(table, (n & 0x0F0F0F0F).view("i8")).view("i32") for n in nibbles]
+
+    def _correction(self, codes: Value) -> Value:
+        """For each i32 lane of activations, minus the offset times the sum of its bytes."""
+        parts = [(codes << shift) >> 24 for shift in range(0, 32, 8)]
+        return sum(parts[1:], parts[0]) * -self.offset
+
+    def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
+        """2**(byte - 127 + shift), in a form whose product with another stays within range."""
+        exponent, is_nan = scale_bytes + (shift - codec.BIAS), scale_bytes == codec.E8M0_NAN
+        if self.scale_words == 1:
+            return [where(is_nan, codec.NAN, exponent.to("f32").view("i32"))]
+        half = exponent >> 1
+        first = where(is_nan, codec.NAN, (half + codec.BIAS) << 23)
+        return [first, (exponent - half + codec.BIAS) << 23]
+
+    def _add_scaled(self, total: Value, sums: Value, a: list[Value], b: list[Value]) -> Value:
+        a, b = ([part.view("f32") for part in scale] for scale in (a, b))
+        if self.scale_words == 1:
+            return total + x86.times_power_of_two(sums.to("f32"), a[0] + b[0])
+        return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)
+
+    def _add_products(self, sums: Value, weights: Sequence[Value], codes: Sequence[Value]) -> Value:
+        """Add the byte products of at most four pairs of vectors to each i32 lane."""
+        pairs = list(zip(weights, codes, strict=True))
+        if self.machine.has("avx512vnni"):
+            for unsigned, signed in pairs:
+                sums = x86.add_byte_products(sums, unsigned, signed)
+        elif self.is_fp4:
+            # Eight products of at most 24 × 128 fit in 16 bits.
+            words = [x86.byte_pair_products(w.view("i8"), x.view("i8")) for w, x in pairs]
+            ones = constant(1, "i16", len(words[0]))
+            sums += x86.word_pair_products(sum(words[1:], words[0]), ones)
+        else:
+            for unsigned, signed in pairs:
+                w, x = unsigned.view("i16"), signed.view("i16")
+                sums += x86.word_pair_products(w & 0xFF, (x << 8) >> 8)
+                sums += x86.word_pair_products(w.shift_right_unsigned(8), x >> 8)
+        return sums
+
+
+class StreamingIntegers(_Integers):
+    """Each 128 bits of a register work on one block: first its low half, then its high half."""
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.step_blocks = machine.lanes // 4
+        self.step = self.step_blocks * BLOCK
+        self.record = (3 + self.scale_words) * machine.lanes
+
+    def _load(
+        self, buffers: Sequence[Buffer], block_bytes: int, row: Value, step: Value, length: int
+    ) -> tuple[list[Value], Value]:
+        """A step's codes, a vector for each 16 bytes of a block, and each lane's scale byte."""
+        first, count = row * self.blocks + step * self.step_blocks, ceil_div(length, BLOCK)
+        codes = buffers[0].load(first * block_bytes, count * block_bytes)
+        words = zero_padded(codes, self.step_blocks * block_bytes).view("i32")
+        picks = np.arange(len(words)).reshape(self.step_blocks, -1, 4).swapaxes(0, 1)
+        scales = zero_padded(buffers[1].load(first, count), self.step_blocks)
+        scales = scales.shuffle(np.arange(self.machine.lanes) // 4).to("i32", unsigned=True)
+        return [words.shuffle(half.ravel()) for half in picks], scales
+
+    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+        def prepare(row: Value, step: Value, length: int) -> list[Value]:
+            (low, high), scales = self._load(a, BLOCK, row, step, length)
+            correction = self._correction(low) + self._correction(high)
+            return [low, high, correction, *self._scale(scales, self.unit)]
+
+        return prepare
+
+    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+        def read(row: Value, step: Value, length: int) -> tuple[list[Value], list[Value]]:
+            packed, scales = self._load(b, self.format.block_bytes, row, step, length)
+            return [w for part in packed for w in self._unsigned(part)], self._scale(scales)
+
+        return read
+
+    def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
+        lanes = self.machine.lanes
+        low, high, correction, *scale = (
+            records.load(position + start, lanes) for start in range(0, self.record, lanes)
+        )
+        sums = self._add_products(correction, weights[0], [low, high])
+        return self._add_scaled(total, sums, scale, weights[1])
+
+
+class PanelIntegers(_Integers):
+    """A record is a block's eight words of codes, its correction and its scale."""
+
+    step = BLOCK
+    tile_vectors = 2
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.tile_rows = 6 if machine.registers > 16 else 4
+        self.record, self.depth = 9 + self.scale_words, 8 + self.scale_words
+
+    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+        def prepare(row: Value, block: Value, length: int) -> list[Value]:
+            number = row * self.blocks + block
+            codes = a[0].load(number * BLOCK, BLOCK).view("i32")
+            scale = self._scale(a[1].load(number).to("i32", unsigned=True), self.unit)
+            return [codes, self._correction(codes).reduce("add"), *scale]
+
+        return prepare
+
+    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns:
+        lanes, size = self.machine.lanes, self.format.block_bytes
+
+        def read(first: Value, last: Value, block: Value, length: int) -> list[Value]:
+            is_ragged = self.problem.n % lanes
+            rows = [minimum(first + i, last) if is_ragged else first + i for i in range(lanes)]
+            numbers = [row * self.blocks + block for row in rows]
+            packed = transposed([b[0].load(number * size, size).view("i32") for number in numbers])
+            halves = zip(*map(self._unsigned, packed), strict=True)
+            scales = concatenate([b[1].load(number, 1) for number in numbers])
+            scale = self._scale(scales.to("i32", unsigned=True))
+            return [*(vector for half in halves for vector in half), *scale]
+
+        return read
+
+    def multiply(
+        self,
+        totals: list[Value],
+        rows: int,
+        column: Callable[[Any], list[Value]],
+        word: Callable[[int, Any], Value],
+    ) -> list[Value]:
+        vectors = len(totals) // rows
+        sums = [word(place // vectors, 8) for place in range(len(totals))]
+        together = 1 if self.machine.has("avx512vnni") or not self.is_fp4 else 4
+        for first in range(0, 8, together):
+            weights = list(zip(*(column(first + i) for i in range(together)), strict=True))
+            for row in range(rows):
+                codes = [word(row, first + i) for i in range(together)]
+                for place, vector in enumerate(weights, row * vectors):
+                    sums[place] = self._add_products(sums[place], vector, codes)
+        b_scales = list(zip(*(column(8 + i) for i in range(self.scale_words)), strict=True))
+        for row in range(rows):
+            a_scale = [word(row, 9 + i) for i in range(self.scale_words)]
+            for place, b_scale in enumerate(b_scales, row * vectors):
+                totals[place] = self._add_scaled(totals[place], sums[place], a_scale, list(b_scale))
+        return totals

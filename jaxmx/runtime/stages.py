@@ -1,0 +1,106 @@
+"""A function at one signature: traced and lowered, then compiled."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxmx.errors import JaxmxValueError
+from jaxmx.literals import rewrite_mlir
+from jaxmx.lowering.program import Program, as_buffer, is_key, key_implementation
+from jaxmx.lowering.targets import Target
+from jaxmx.runtime.compiler import compile_module, extract_ptx
+from jaxmx.runtime.device import Slot
+from jaxmx.runtime.devices import device_for
+from jaxmx.runtime.executable import Executable, Module
+
+Run = Callable[[list[Any]], Any]
+
+
+class Lowered:
+    """What `jaxmx.jit(f).lower(...)` gives."""
+
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        kernels: bool,
+        flatten: Callable[..., list[Any]],
+        rebuild: Callable[[Sequence[Any]], Any],
+    ) -> None:
+        self._program, self._target, self._kernels = program, target, kernels
+        self._flatten, self._rebuild = flatten, rebuild
+
+    def as_text(self, literals: str = "hex") -> str:
+        """The portable StableHLO, with its floats in "hex" or "readable" form."""
+        return rewrite_mlir(self._program.lower(kernels=False).as_text(), literals=literals)
+
+    def compile(self) -> "Compiled":
+        """Compile for the target, which this machine need not have."""
+        lowered = self._program.lower(kernels=self._kernels)
+        vmfb = compile_module(
+            lowered.as_text(),
+            self._target,
+            aliases=self._program.aliases,
+            with_locations=functools.partial(lowered.as_text, debug_info=True),
+        )
+        return Compiled(self, vmfb)
+
+
+class Compiled:
+    """An IREE module. Call it with arguments like those that it was lowered for."""
+
+    def __init__(self, lowered: Lowered, vmfb: bytes) -> None:
+        self._lowered = lowered
+        self.vmfb = vmfb
+
+    @property
+    def ptx(self) -> str:
+        """The PTX of all kernels."""
+        if not self._lowered._target.is_cuda:
+            raise JaxmxValueError("a cpu module has no PTX; compile with target='sm_86'")
+        return extract_ptx(self.vmfb)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._lowered._flatten(args, kwargs))
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        program, rebuild = self._lowered._program, self._lowered._rebuild
+        module = Module(self.vmfb, device_for(self._lowered._target), program.work)
+        run = flat_function(module, "main", program.inputs, program.outputs, program.aliases)
+        captured = program.captured
+        return lambda leaves: rebuild(run(leaves + captured if captured else leaves))
+
+
+def flat_function(
+    module: Module,
+    name: str,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    aliases: dict[int, int] | None = None,
+) -> Run:
+    """A module's function of a list of values with these abstract values, PRNG keys included."""
+    executable = Executable(module, name, *map(_slots, (inputs, outputs)), aliases=aliases)
+    key_inputs = [place for place, aval in enumerate(inputs) if is_key(aval)]
+    key_outputs = {i: key_implementation(aval) for i, aval in enumerate(outputs) if is_key(aval)}
+    if not key_inputs and not key_outputs:
+        return executable
+
+    def run(values: list[Any]) -> list[Any]:
+        values = list(values)
+        for place in key_inputs:
+            values[place] = jax.random.key_data(values[place])
+        results = executable(values)
+        for place, implementation in key_outputs.items():
+            data = jax.numpy.asarray(results[place])
+            results[place] = jax.random.wrap_key_data(data, impl=implementation)
+        return results
+
+    return run
+
+
+def _slots(avals: Sequence[Any]) -> list[Slot]:
+    pairs = zip(map(as_buffer, avals), avals, strict=True)
+    return [Slot(buffer.shape, buffer.dtype, aval.weak_type) for buffer, aval in pairs]
