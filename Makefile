@@ -1,0 +1,36 @@
+# Every target sets up .venv itself. Only Python 3.11+ and make are needed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: mnist test lint bench
+
+mnist: $(VENV)/.has-examples
+	$(BIN)/python examples/mnist/depth1.py
+	$(BIN)/python examples/mnist/depth2.py
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.matmul
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxmx needs Python 3.11 or newer; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+EXTRAS_examples := examples,plot
+EXTRAS_dev := dev,examples,gguf,plot
+EXTRAS_bench := bench,examples,gguf,plot
+# llama.cpp is compared at its best: built from source, for this machine.
+OPTIONS_bench := --no-binary llama-cpp-python
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(OPTIONS_$*) --editable '.[$(EXTRAS_$*)]'
+	@touch $@
