@@ -1,0 +1,1 @@
+"""Running, quantizing and training whole models without editing them."""

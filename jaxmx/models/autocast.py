@@ -1,0 +1,55 @@
+"""Running an unmodified function with jaxmx's matmuls."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxmx.errors import JaxmxValueError
+from jaxmx.formats import get_format, get_scale_rule
+from jaxmx.models.in_flight import Quantizer
+from jaxmx.models.interpreter import Interpreter
+from jaxmx.models.model import Model, check_callable
+from jaxmx.models.paths import Rules, format_name
+from jaxmx.models.policy import Policy
+
+
+def autocast(
+    fn: Callable[..., Any],
+    weights: str | None = None,
+    activations: str | None = None,
+    gradients: str | None = None,
+    scale: str | None = None,
+    rules: Mapping[str, str | None] | None = None,
+) -> Callable[..., Any]:
+    """Return `fn` with its matmuls as `jaxmx.dot_general`, taking MXTensors in place of arrays.
+
+    With formats, a dot that has a weight, an operand that derives from `fn`'s first argument
+    alone, also quantizes as it runs, with straight-through gradients. `rules` maps a glob over
+    that argument's paths to another format for those weights, or to None to keep their dots in
+    bf16. Unless `scale` names a rule, weights use `mse`, and the rest `rceil`.
+    """
+    check_callable(fn)
+    if scale is not None:
+        get_scale_rule(scale, get_format("mxfp4"))
+    policy = Policy(
+        Quantizer(format_name(weights), scale or "mse"),
+        Quantizer(format_name(activations), scale or "rceil"),
+        Quantizer(format_name(gradients), scale or "rceil"),
+        Rules(rules),
+    )
+    quantizes = any([weights, activations, gradients, *policy.rules.formats.values()])
+    interpreter = Interpreter(policy if quantizes else None)
+
+    @functools.wraps(fn, updated=())
+    def cast(*args: Any, **kwargs: Any) -> Any:
+        model = Model(fn, args, kwargs)
+        policy.rules.check(model.names)
+        result = model.run(interpreter, model.inputs)
+        if quantizes and not policy.has_met_weight:
+            raise JaxmxValueError(
+                f"{getattr(fn, '__name__', 'fn')} has no weight to quantize: no operand of a "
+                "matmul derives from its first argument alone; pass the parameters first"
+            )
+        return result
+
+    return cast

@@ -1,0 +1,107 @@
+"""The interpreter's rules for `custom_jvp` and `custom_vjp`, which keep the user's derivative.
+
+That derivative is traced for ordinary arrays and then interpreted too, with no formats: nothing
+in it says which operand is a gradient, and a tangent must stay linear.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import JaxprEqn
+
+from jaxmx.models.interpreter import Interpreter, bind, rule_for
+from jaxmx.models.packed import abstract, is_packed
+from jaxmx.models.sources import DATA, Source, body_of
+
+_RETURNED = "a function with a custom derivative returns it"
+
+
+def _interpret(
+    run: Interpreter,
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    sources: Sequence[Source] | None = None,
+) -> Any:
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*map(abstract, inputs))
+    results = run(jaxpr, inputs, [DATA] * len(inputs) if sources is None else sources)
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _varying(equation: JaxprEqn, inputs: Sequence[Any], places: list[int]) -> Callable[..., Any]:
+    """The original call, as a function of the inputs at `places` alone."""
+
+    def call(*varied: Any) -> list[Any]:
+        replaced = dict(zip(places, varied, strict=True))
+        return bind(equation, [replaced.get(place, x) for place, x in enumerate(inputs)])
+
+    return call
+
+
+@rule_for("custom_jvp_call")
+def _custom_jvp(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: Any) -> Any:
+    @jax.custom_jvp
+    def call(*inputs: Any) -> list[Any]:
+        return run.decode_all(run(body_of(equation), inputs, sources), _RETURNED)
+
+    def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        places = [
+            place
+            for place, tangent in enumerate(tangents)
+            if not is_packed(tangent) and not isinstance(tangent, SymbolicZero)
+        ]
+
+        def original(*values: Any) -> Any:
+            varied = [values[place] for place in places]
+            function = _varying(equation, values[: len(primals)], places)
+            return jax.jvp(function, varied, list(values[len(primals) :]))
+
+        plain = Interpreter()
+        results, changes = _interpret(plain, original, [*primals, *(tangents[i] for i in places)])
+        return call(*primals) if run.policy else plain.decode_all(results, _RETURNED), changes
+
+    call.defjvp(derivative, symbolic_zeros=True)
+    return call(*inputs)
+
+
+@rule_for("custom_vjp_call")
+def _custom_vjp(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: Any) -> Any:
+    count = len(inputs)
+
+    @jax.custom_vjp
+    def call(*inputs: Any) -> list[Any]:
+        return run.decode_all(run(body_of(equation), inputs, sources), _RETURNED)
+
+    def forward(*primals: Any) -> Any:
+        places = [place for place, x in enumerate(primals) if not is_packed(x) and x.perturbed]
+
+        def original(*values: Any) -> Any:
+            return jax.vjp(_varying(equation, values, places), *(values[i] for i in places))
+
+        values = custom_vjp_primal_tree_values(primals)
+        results, pullback = _interpret(run, original, values, sources)
+        residuals, structure = jax.tree.flatten(pullback, is_leaf=is_packed)
+
+        def backward(residuals: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+            def original(*values: Any) -> Any:
+                return structure.unflatten(values[: len(residuals)])(list(values[len(residuals) :]))
+
+            plain = Interpreter()
+            gradients = _interpret(plain, original, [*residuals, *map(_instantiated, cotangents)])
+            by_place = dict(zip(places, plain.decode_all(gradients, _RETURNED), strict=True))
+            return tuple(map(by_place.get, range(count)))
+
+        return run.decode_all(results, _RETURNED), jax.tree_util.Partial(backward, residuals)
+
+    call.defvjp(forward, lambda backward, cotangents: backward(cotangents), symbolic_zeros=True)
+    return call(*inputs)
+
+
+def _instantiated(cotangent: Any) -> Any:
+    if not isinstance(cotangent, SymbolicZero):
+        return cotangent
+    zeros = np.zeros if cotangent.dtype == jax.dtypes.float0 else jnp.zeros
+    return zeros(cotangent.shape, cotangent.dtype)

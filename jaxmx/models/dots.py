@@ -1,0 +1,148 @@
+"""The interpreter's rules for matmuls."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxmx.models import ragged, views
+from jaxmx.models.contraction import Sides, as_sides, contract, in_step
+from jaxmx.models.in_flight import Plan, quantized_dot
+from jaxmx.models.interpreter import Interpreter, Use, bind, rule_for
+from jaxmx.models.packed import Packed, is_packed
+from jaxmx.models.sources import Source, join
+from jaxmx.primitives.common import from_f32
+from jaxmx.primitives.dot_general import Side, split_operands
+from jaxmx.primitives.round_bf16 import round_bf16
+from jaxmx.tensor import MXTensor
+
+
+@rule_for("dot_general")
+def _dot(run: Interpreter, equation: JaxprEqn, operands: list[Any], sources: list[Source]) -> Any:
+    sides = as_sides(equation.params["dimension_numbers"])
+    operands = _decode_misaligned(run, operands, sides)
+    if _is_left_alone(equation, operands, sides):
+        return bind(equation, run.decode_all(operands, "the dot is not one of real numbers"))
+    return [_as_result(_multiply(run, equation, operands, sides, sources), equation)]
+
+
+@rule_for("mx_dot_general")
+def _own_dot(run: Interpreter, equation: JaxprEqn, arrays: list[Any], sources: list[Source]) -> Any:
+    """A matmul that the function already asks jaxmx for."""
+    lhs, rhs = equation.params["lhs"], equation.params["rhs"]
+    operands = [
+        Packed(MXTensor(*group, side.format.name, -1, side.padding)) if side.format else group[0]  # type: ignore[call-arg]
+        for group, side in zip(split_operands(arrays, lhs), (lhs, rhs), strict=True)
+    ]
+    sides = (Side(*lhs[:2]), Side(*rhs[:2]))
+    operands = _decode_misaligned(run, operands, sides)
+    return [_multiply(run, equation, operands, sides, [*map(join, split_operands(sources, lhs))])]
+
+
+@rule_for("ragged_dot_general")
+def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    lhs, rhs = sides = as_sides(numbers.dot_dimension_numbers)
+    x, experts, sizes = inputs
+    if _is_left_alone(equation, [x, experts], sides) or 0 in (*x.shape, *experts.shape):
+        return bind(equation, run.decode_all(inputs, "the dot is not one of real numbers"))
+    ranks = (x.ndim, experts.ndim, sizes.ndim, len(lhs.contracted), len(lhs.batch))
+    is_plain = ranks == (2, 3, 1, 1, 0) and equation.params["group_offset"] is None
+    if not (is_plain and numbers.rhs_group_dimensions):
+        dense = run.decode_all([x, experts], "ragged_dot has batch axes or a ragged contraction")
+        params = {**equation.params, "preferred_element_type": jnp.dtype(jnp.float32)}
+        rounded = [round_bf16(_as_real(operand)) for operand in dense]
+        return [_as_result(equation.primitive.bind(*rounded, sizes, **params), equation)]
+
+    x = run.decode(x, "ragged_dot regroups its rows")
+    x = x if lhs.contracted == (1,) else x.T
+    experts = _decode_misaligned(run, [x, experts], sides)[1]
+    order = (*numbers.rhs_group_dimensions, *rhs.contracted)
+    experts = experts.transpose([*order, 3 - sum(order)])
+    tiles = ragged.tile(sizes, len(x))
+    if is_packed(experts):
+        experts = views.take_first_axis(experts, tiles.groups)
+    else:
+        experts = jnp.take(experts, tiles.groups, axis=0, mode="clip")
+    batched = (Side((2,), (0,)), Side((1,), (0,)))
+    tiled = _multiply(run, equation, [tiles.gather(x), experts], batched, sources[:2])
+    return [_as_result(tiles.scatter(tiled), equation)]
+
+
+def _decode_misaligned(run: Interpreter, operands: Sequence[Any], sides: Sides) -> list[Any]:
+    a, b = (
+        run.decode(x, "the matmul does not contract its block axis")
+        if is_packed(x) and x.axis not in side.contracted
+        else x
+        for x, side in zip(operands, sides, strict=True)
+    )
+    if is_packed(a) and is_packed(b) and not in_step((a, b), sides):
+        a = run.decode(a, "the other operand's blocks run along another axis")
+    return [a, b]
+
+
+def _asks_for_precision(equation: JaxprEqn) -> bool:
+    precision = equation.params.get("precision")
+    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
+        return lax.Precision.HIGHEST in precision
+    return precision not in (
+        None,
+        lax.Precision.DEFAULT,
+        lax.Precision.HIGH,
+        lax.DotAlgorithmPreset.DEFAULT,
+    )
+
+
+def _contracted_size(x: Any, side: Side) -> int:
+    return math.prod(x.shape[axis] for axis in side.contracted)
+
+
+def _is_left_alone(equation: JaxprEqn, operands: Sequence[Any], sides: Sides) -> bool:
+    dtypes = [x.dtype for x in operands]
+    result: Any = equation.outvars[0].aval
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        return True
+    if any(map(is_packed, operands)):
+        return False
+    is_integer = not any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+    is_outer_product = _contracted_size(operands[0], sides[0]) <= 1
+    return is_integer or is_outer_product or _asks_for_precision(equation)
+
+
+def _as_real(x: Any) -> Any:
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+
+
+def _multiply(
+    run: Interpreter,
+    equation: JaxprEqn,
+    operands: Sequence[Any],
+    sides: Sides,
+    sources: Sequence[Source],
+) -> jax.Array:
+    operands = list(map(_as_real, operands))
+    is_incidental = _asks_for_precision(equation) or _contracted_size(operands[0], sides[0]) <= 1
+    for x, side, source in zip(operands, sides, sources, strict=True):
+        if is_packed(x):
+            run.uses.add(Use(x.name, "kernel", is_weight=x.ndim > 1 and not is_incidental))
+        elif side.contracted and not is_incidental:
+            lengths = (x.shape[max(side.contracted)], _contracted_size(x, side))
+            run.uses.update(Use(name, "dense", lengths=lengths) for name in source.matrices)
+    chosen = run.policy and run.policy.choose(operands, sources)
+    if not chosen or not sides[0].contracted:
+        return contract(operands, sides)
+    # Blocks follow those of a packed operand, or else the weight's last contracted axis.
+    lead = max((0, 1), key=lambda i: (is_packed(operands[i]), sources[i].is_weight, i))
+    axes = sides[lead].contracted
+    pair = axes.index(operands[lead].axis if is_packed(operands[lead]) else max(axes))
+    return quantized_dot(Plan(sides, *chosen, pair), operands)
+
+
+def _as_result(y: jax.Array, equation: JaxprEqn) -> jax.Array:
+    sharding = equation.params.get("out_sharding")
+    y = y if sharding is None else jax.sharding.reshard(y, sharding)
+    return from_f32(y, equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]

@@ -1,0 +1,129 @@
+"""Evaluating a jaxpr on values of which some are packed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core, source_info_util
+
+from jaxmx import jaxprs
+from jaxmx.models import views
+from jaxmx.models.packed import is_packed
+from jaxmx.models.policy import Policy
+from jaxmx.models.sources import DATA, DOTS, Source, Sources, is_matrix, join, open_jaxpr
+
+
+class Use(NamedTuple):
+    """One thing that the function does with a leaf."""
+
+    name: str
+    kind: Literal["kernel", "lookup", "decoded", "dense"]  # dense: a matmul of its decoded values
+    reason: str = ""
+    is_weight: bool = False  # whether this use shows a weight that is blocked along the right axis
+    lengths: tuple[int, ...] = ()  # of what a dense matmul contracts
+
+
+Rule = Callable[["Interpreter", core.JaxprEqn, list[Any], list[Source]], Sequence[Any]]
+_RULES: dict[str, Rule] = {}
+
+
+def rule_for(*primitives: str) -> Callable[[Rule], Rule]:
+    """Register how to run a primitive that has a packed operand, or is or holds a matmul."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(primitives, rule))
+        return rule
+
+    return register
+
+
+def bind(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+class Interpreter:
+    """Runs jaxprs with their matmuls replaced, and notes in `uses` what became of each leaf."""
+
+    def __init__(self, policy: Policy | None = None) -> None:
+        self.policy = policy
+        self.uses: set[Use] = set()
+        self.jitted = functools.lru_cache(maxsize=256)(self._jitted)
+
+    def __call__(self, jaxpr: Any, inputs: Sequence[Any], sources: Sequence[Source]) -> list[Any]:
+        constants, jaxpr = getattr(jaxpr, "consts", ()), open_jaxpr(jaxpr)
+        known = Sources(jaxpr, sources)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        last_reader = {id(atom): equation for equation in jaxpr.eqns for atom in equation.invars}
+        last_reader.update(dict.fromkeys(map(id, jaxpr.outvars)))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [x.val if isinstance(x, core.Literal) else values[x] for x in atoms]
+
+        for equation in jaxpr.eqns:
+            origin = equation.source_info
+            names = source_info_util.current_name_stack() + origin.name_stack
+            context = source_info_util.user_context(origin.traceback, name_stack=names)
+            with context, equation.ctx.manager:
+                results = self._apply(equation, read(equation.invars), known.of(equation.invars))
+            values.update(zip(equation.outvars, results, strict=True))
+            # Outside of jit these are real arrays, which should not pile up.
+            for atom in equation.invars:
+                if not isinstance(atom, core.Literal) and last_reader[id(atom)] is equation:
+                    values.pop(atom, None)
+        return read(jaxpr.outvars)
+
+    def _jitted(self, jaxpr: Any, sources: tuple[Source, ...], name: str) -> Callable[..., Any]:
+        def call(*inputs: Any) -> list[Any]:
+            return self(jaxpr, inputs, sources)
+
+        call.__name__ = name
+        return jax.jit(call)
+
+    def decode(self, value: Any, reason: str, *, is_weight: bool = False) -> Any:
+        if not is_packed(value):
+            return value
+        self.uses.add(Use(value.name, "decoded", reason, is_weight))
+        return value.decode()
+
+    def decode_all(self, values: Sequence[Any], reason: str) -> list[Any]:
+        return [self.decode(value, reason) for value in values]
+
+    def _apply(self, equation: core.JaxprEqn, operands: list[Any], sources: list[Source]) -> Any:
+        name = equation.primitive.name
+        has_packed = any(map(is_packed, operands))
+        if name in _RULES and (has_packed or _has_matmul(equation)):
+            operands = [jnp.asarray(x) if _is_constant(x) else x for x in operands]
+            return _RULES[name](self, equation, operands, sources)
+        if not has_packed:
+            return bind(equation, operands)
+        view = views.RULES[name](equation, *operands) if name in views.RULES else None
+        if view is None:
+            if name == "conv_general_dilated" and is_packed(kernel := operands[1]):
+                is_weight = kernel.axis == equation.params["dimension_numbers"].rhs_spec[1]
+                operands[1] = self.decode(kernel, "a convolution uses it", is_weight=is_weight)
+            return bind(equation, self.decode_all(operands, f"{name} needs its values"))
+        if name in ("gather", "dynamic_slice") and not (
+            is_packed(view) and is_matrix(equation.params["slice_sizes"])
+        ):
+            # Rows that the model's own routing picks are an expert's biases, not an embedding.
+            is_table = join(sources[1:]) == DATA and operands[0].ndim > 1
+            self.uses.add(Use(operands[0].name, "lookup", is_weight=is_table))
+            return [view.decode() if is_packed(view) else view]
+        return view if equation.primitive.multiple_results else [view]
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, bool | int | float | complex | np.ndarray | np.generic)
+
+
+def _has_matmul(equation: core.JaxprEqn) -> bool:
+    return equation.primitive.name in DOTS or any(
+        inner.primitive.name in DOTS
+        for body in core.jaxprs_in_params(equation.params)
+        for inner in jaxprs.all_equations(body)
+    )

@@ -1,0 +1,41 @@
+"""Which formats `autocast` quantizes to in flight."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxmx.models.in_flight import Quantizer
+from jaxmx.models.packed import is_packed
+from jaxmx.models.paths import Rules
+from jaxmx.models.sources import Source
+
+
+@dataclasses.dataclass(eq=False)
+class Policy:
+    weights: Quantizer
+    activations: Quantizer
+    gradients: Quantizer
+    rules: Rules
+    has_met_weight: bool = False
+
+    def choose(
+        self, operands: Sequence[Any], sources: Sequence[Source]
+    ) -> tuple[tuple[Quantizer, ...], Quantizer] | None:
+        """The quantizers of a dot's operands and of its gradient, or None for a plain dot."""
+        if not any(source.is_weight for source in sources):
+            return None
+        self.has_met_weight = True
+        quantizers = []
+        for x, source in zip(operands, sources, strict=True):
+            quantizer = self.weights if source.is_weight else self.activations
+            names = source.matrices or source.leaves
+            matched = set(map(self.rules.first_match, names))
+            glob = next((glob for glob in self.rules.formats if glob in matched), None)
+            if glob is not None:
+                if self.rules.formats[glob] is None:
+                    return None
+                quantizer = quantizer._replace(format=self.rules.formats[glob])
+            quantizers.append(quantizer._replace(format=None) if is_packed(x) else quantizer)
+        if not any(quantizer.format for quantizer in (*quantizers, self.gradients)):
+            return None
+        return tuple(quantizers), self.gradients

@@ -1,0 +1,170 @@
+"""Turning a model's weights into MXTensors."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmx.errors import JaxmxTypeError, JaxmxValueError
+from jaxmx.formats import E4M3, FORMATS, Format, get_scale_rule
+from jaxmx.models import gptq
+from jaxmx.models.calibration import Calibration
+from jaxmx.models.model import Model
+from jaxmx.models.paths import Rules, format_name, matches, named_leaves
+from jaxmx.models.typed_tensor import standing_for
+from jaxmx.models.weights import Weight, find_weights
+from jaxmx.primitives.quantize import quantize
+from jaxmx.tensor import MXTensor, is_mx
+
+_quantize = jax.jit(quantize, static_argnums=(1, 2, 3))
+
+
+def quantize_params(
+    fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    format: str | None = "mxfp4",
+    scale: str | None = "mse",
+    rules: Mapping[str, str | None] | None = None,
+    calibration: Iterable[tuple[Any, ...]] | None = None,
+    row_factors: bool = True,
+) -> Any:
+    """Return `params` with the weights of `fn(params, *args)` as MXTensors, for `autocast(fn)`.
+
+    `rules` maps a glob over the leaves' paths to another format, or to None to leave them alone.
+    `calibration`, an iterable of `args` tuples, turns on GPTQ and a search of each row's factor;
+    `row_factors=False` leaves that search out, for checkpoint layouts that cannot store one.
+    """
+    default, by_path = format_name(format), Rules(rules)
+    get_scale_rule(scale, FORMATS["mxfp4"])
+    leaves = named_leaves(params)
+    by_path.check(leaves)
+    formats = {name: by_path.format_for(name, default) for name in leaves}
+    weights = find_weights(Model(fn, (params, *args)), formats.get)
+    _check_weights(fn, weights, leaves, by_path)
+    blockings = {
+        name: (FORMATS[chosen], weight.axis)
+        for name, weight in weights.items()
+        if (chosen := formats[name])
+    }
+    for name in blockings:
+        _check_finite(name, leaves[name])
+
+    if calibration is None:
+        packed = {
+            name: _quantize(leaves[name], spec.name, axis, scale)
+            for name, (spec, axis) in blockings.items()
+        }
+    else:
+        # Making up for errors in one matmul would only add to them in any other use.
+        probed = {name: blockings[name] for name in blockings if weights[name].only_multiplied}
+        measured = Calibration(fn, params, probed)
+        with _progress_bar() as progress:
+            _calibrate(measured, progress.track(calibration, description="Calibrating"), len(args))
+            packed = {
+                name: _with_gptq(measured, name, leaves[name], *blockings[name], scale, row_factors)
+                for name in progress.track(blockings, description="Quantizing")
+            }
+    results = [
+        standing_for(packed[name], leaf.dtype) if name in packed else leaf
+        for name, leaf in leaves.items()
+    ]
+    return jax.tree.structure(params, is_leaf=is_mx).unflatten(results)
+
+
+def _progress_bar() -> Any:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    return Progress(console=console, disable=not (console.is_terminal or console.is_jupyter))
+
+
+def _check_weights(
+    fn: Any, weights: Mapping[str, Weight], leaves: Mapping[str, Any], rules: Rules
+) -> None:
+    if not weights:
+        cause = (
+            "its weights are MXTensors already"
+            if any(map(is_mx, leaves.values()))
+            else "no float matrix in params reaches a matmul of default precision, a convolution "
+            "or an embedding look-up; fn must take the parameters as its first argument"
+        )
+        raise JaxmxValueError(f"{getattr(fn, '__name__', 'fn')} has no weight to quantize: {cause}")
+    for glob, format in rules.formats.items():
+        matched = [name for name in leaves if matches(glob, name)]
+        if format and not any(name in weights or is_mx(leaves[name]) for name in matched):
+            raise JaxmxValueError(
+                f"the rule {glob!r} asks for {format}, but matches only leaves that are not "
+                f"weights, such as {matched[0]!r}; those stay as they are, so remove it"
+            )
+
+
+@jax.jit
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x.astype(jnp.float32)).all()
+
+
+def _check_finite(name: str, leaf: Any) -> None:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise JaxmxTypeError(
+            f"the weight {name} has a shape but no values; for the shapes of the result, "
+            "call quantize_params under jax.eval_shape"
+        )
+    finite = _is_finite(leaf)
+    if not isinstance(finite, jax.core.Tracer) and not finite:
+        values = np.asarray(leaf).astype(np.float32)
+        index = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
+        found = "NaN" if np.isnan(values[index]) else "infinity"
+        raise JaxmxValueError(
+            f"the weight {name} holds {found} at index {index}; repair it, or leave it dense "
+            f"with rules={{{name!r}: None}}"
+        )
+
+
+def _calibrate(measured: Calibration, batches: Iterable[Any], arguments: int) -> None:
+    count = 0
+    for count, batch in enumerate(batches, 1):
+        if not isinstance(batch, tuple | list) or len(batch) != arguments:
+            found = type(batch).__name__
+            found += f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+            raise JaxmxTypeError(
+                f"calibration item {count} ({found}) must be a tuple of fn's {arguments} "
+                "arguments after params; write one argument as (x,)"
+            )
+        measured.add(batch)
+    if not count:
+        raise JaxmxValueError("calibration is empty; give at least one tuple of arguments")
+
+
+def _with_gptq(
+    measured: Calibration,
+    name: str,
+    leaf: Any,
+    format: Format,
+    axis: int,
+    scale: str | None,
+    row_factors: bool,
+) -> MXTensor:
+    values = np.moveaxis(np.asarray(leaf, np.float32), axis, -1)
+    *rows, length = values.shape
+    values = values.reshape(-1, length)
+    tensor_scale = np.float32(1)
+    if format.scale == "e4m3" and values.any():
+        wanted = abs(values).max() / np.float32(E4M3.largest * format.element.largest)
+        tensor_scale = max(wanted, np.finfo(np.float32).tiny)
+    codes = np.empty(values.shape, np.uint8)
+    scales = np.empty((len(values), format.blocks(length)), np.uint8)
+    factors = np.empty(len(values), np.float32)
+    rule = get_scale_rule(scale, format)
+    for group, hessian in measured.hessians(name, len(values), length, format):
+        codes[group], scales[group], factors[group] = gptq.quantize_rows(
+            values[group], hessian, format, rule, tensor_scale, row_factors
+        )
+    tensor = MXTensor.from_parts(
+        codes.reshape(*rows, -1), scales.reshape(*rows, -1), format.name, factors.reshape(rows)
+    )
+    return dataclasses.replace(tensor, axis_from_end=axis)

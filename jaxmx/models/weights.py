@@ -1,0 +1,74 @@
+"""Finding a model's weights, and the axis along which to block each."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmx.formats import FORMATS, Format
+from jaxmx.models.interpreter import Use
+from jaxmx.models.model import Model
+from jaxmx.models.typed_tensor import standing_for
+from jaxmx.tensor import MXTensor, is_mx
+
+
+class Weight(NamedTuple):
+    axis: int
+    only_multiplied: bool  # whether every use is a matmul along that axis
+
+
+def is_dense_matrix(leaf: Any) -> bool:
+    if is_mx(leaf) or not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return False
+    return len(leaf.shape) > 1 and 0 not in leaf.shape
+
+
+def find_weights(model: Model, format_of: Callable[[str], str | None]) -> dict[str, Weight]:
+    """Block the matrices along each axis in turn, last first, and see which reach a matmul."""
+    leaves = dict(zip(model.names, model.inputs, strict=False))
+    matrices = {name: leaf for name, leaf in leaves.items() if is_dense_matrix(leaf)}
+    multiplied: dict[str, Weight] = {}
+    others: dict[str, Weight] = {}
+    for axis in range(-1, -1 - max((len(x.shape) for x in matrices.values()), default=0), -1):
+        trial = {
+            name: _stand_in(leaf, axis, FORMATS[format_of(name) or "mxfp4"])
+            for name, leaf in matrices.items()
+            if name not in multiplied and len(leaf.shape) >= -axis
+        }
+        if not trial:
+            break
+        inputs = [trial.get(name, leaf) for name, leaf in leaves.items()]
+        uses: dict[str, list[Use]] = {}
+        for use in model.uses(inputs + model.inputs[len(inputs) :]):
+            uses.setdefault(use.name, []).append(use)
+        for name, tensor in trial.items():
+            own = uses.get(name, [])
+            if any(use.kind == "kernel" and use.is_weight for use in own):
+                multiplied[name] = Weight(axis, all(use.kind == "kernel" for use in own))
+            elif name not in others and _is_worth_storing(tensor, own):
+                others[name] = Weight(axis, only_multiplied=False)
+    found = others | multiplied
+    return {name: found[name] for name in matrices if name in found}
+
+
+def _is_worth_storing(t: MXTensor, uses: list[Use]) -> bool:
+    """Embeddings, convolution kernels and weights that are decoded on their way to a matmul."""
+    is_weight = any(use.is_weight or t.shape[t.axis] in use.lengths for use in uses)
+    return is_weight and t.nbytes < math.prod(t.shape) * t.dtype.itemsize
+
+
+def _stand_in(leaf: Any, axis: int, format: Format) -> MXTensor:
+    rows = list(leaf.shape)
+    length = rows.pop(axis)
+    blocks = format.blocks(length)
+    tensor = MXTensor(
+        jax.ShapeDtypeStruct((*rows, blocks * format.block_bytes), jnp.uint8),
+        jax.ShapeDtypeStruct((*rows, blocks), jnp.uint8),
+        jax.ShapeDtypeStruct(rows, jnp.uint32),
+        format.name,
+        axis,
+        -length % format.block,
+    )
+    return standing_for(tensor, leaf.dtype)

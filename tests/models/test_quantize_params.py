@@ -1,0 +1,232 @@
+import gfloat
+import gfloat.formats
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxmx
+from jaxmx.formats import FORMATS
+from tests.models.reference import decoded, decoded_sizes, is_mx, normal, relative_error
+
+X = normal(0, 4, 64)
+TOKENS = np.array([3, 1, 4, 1], np.int32)
+
+
+def mlp(params, x):
+    hidden = jnp.tanh(x @ params["first"]["w"] + params["first"]["b"][None])
+    return hidden @ params["last"]["w"].T
+
+
+MLP = {"first": {"w": normal(1, 64, 32) / 8, "b": normal(2, 32)}, "last": {"w": normal(3, 8, 32)}}
+
+
+def axes(tree):
+    return jax.tree.map(lambda x: x.ndim + x.axis if is_mx(x) else None, tree, is_leaf=is_mx)
+
+
+def test_weights_are_blocked_along_their_last_contracted_axis_and_the_rest_stay():
+    shapes = {
+        "embedding": (9, 64),
+        "tied": (9, 64),
+        "positions": (4, 64),
+        "stack": (2, 64, 64),
+        "stacked_norms": (2, 64),
+        "heads_out": (64, 2, 32),
+        "head_biases": (2, 32),
+        "heads_in": (2, 32, 64),
+        "experts": (3, 64, 64),
+        "expert_biases": (3, 64),
+        "router": (64, 3),
+        "masked": (64, 32),
+        "convolution": (64, 32, 1),
+        "narrow_convolution": (64, 2, 1),
+        "frequencies": (1, 64),
+        "unused": (64, 64),
+    }
+
+    def model(p, tokens):
+        x = p["embedding"][tokens] + p["tied"][tokens] + p["positions"][jnp.arange(4)]
+        x += jnp.ones((4, 1)) @ p["frequencies"]
+        x, _ = lax.scan(
+            lambda x, s: (x * s[1][None] @ s[0], 0), x, (p["stack"], p["stacked_norms"])
+        )
+        x = jnp.einsum("td,dhk->thk", x, p["heads_out"]) + p["head_biases"][None]
+        x = jnp.einsum("thk,hkd->td", x, p["heads_in"])
+        picks = jnp.dot(x, p["router"], precision="highest").argmax(axis=1)
+        x = jnp.einsum("td,tdf->tf", x, p["experts"][picks]) + p["expert_biases"][picks]
+        x = (x @ jnp.triu(p["masked"]))[..., None]
+        x = lax.conv(x, p["convolution"], (1,), "SAME")
+        x = lax.conv(x[:, :2], p["narrow_convolution"], (1,), "SAME")
+        return x[..., 0] @ p["tied"].T
+
+    params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    result = jax.eval_shape(lambda p: jaxmx.quantize_params(model, p, TOKENS), params)
+    expected = {"embedding": 1, "tied": 1, "stack": 1, "heads_out": 0, "heads_in": 1}
+    expected |= {"experts": 1, "masked": 0, "convolution": 1}
+    assert axes(result) == dict.fromkeys(shapes) | expected
+
+
+def test_a_tied_embedding_is_one_tensor_that_serves_both_uses():
+    def model(table, tokens):
+        return table[tokens] @ table.T
+
+    table = jaxmx.quantize_params(model, normal(0, 50, 64), TOKENS, format="mxint8")
+    assert table.shape == (50, 64)
+    assert decoded_sizes(jaxmx.autocast(model), table, TOKENS) == [4 * 64]
+
+
+def test_the_first_rule_that_matches_a_path_or_its_prefix_wins():
+    rules = {"first": "mxint8", "*/w": None}
+    result = jaxmx.quantize_params(mlp, MLP, X, rules=rules)
+    assert result["first"]["w"].format == "mxint8"
+    assert result["first"]["b"] is MLP["first"]["b"]
+    assert result["last"]["w"] is MLP["last"]["w"]
+    finished = jaxmx.quantize_params(mlp, result, X)
+    assert finished["first"]["w"] is result["first"]["w"]
+    assert finished["last"]["w"].format == "mxfp4"
+
+
+@pytest.mark.parametrize("scale", ["mse", "floor"])
+def test_without_calibration_a_weight_is_plainly_quantized(scale):
+    options = {} if scale == "mse" else {"scale": scale}
+    result = jaxmx.quantize_params(mlp, MLP, X, **options)["first"]["w"]
+    expected = jaxmx.quantize(MLP["first"]["w"], "mxfp4", axis=0, scale=scale)
+    jax.tree.map(np.testing.assert_array_equal, result, expected)
+
+
+def test_a_bf16_model_keeps_its_dtypes():
+    def model(stack, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, stack)[0]
+
+    stack, x = jnp.asarray(normal(1, 2, 64, 64), "bfloat16"), jnp.asarray(X, "bfloat16")
+    packed = jaxmx.quantize_params(model, stack, x, format="mxint8")
+    result = jax.jit(jaxmx.autocast(model))(packed, x)
+    assert result.dtype == packed.dtype == packed[0].dtype == jnp.bfloat16
+    assert relative_error(result, model(stack, x)) < 0.02
+    assert not decoded_sizes(jaxmx.autocast(model), packed, x)
+
+
+def correlated(seed, rows, length=64):
+    """Inputs that lie near a subspace, which the seed picks."""
+    basis = normal(seed, 8, length) * np.exp(normal(seed + 1, 1, length) / 2)
+    return normal(seed + 2, rows, 8) @ basis + 0.1 * normal(seed + 3, rows, length)
+
+
+def linear(w, x):
+    return x @ w
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_calibration_cuts_the_error_on_held_out_inputs(format):
+    w, inputs = normal(0, 40, 16), correlated(1, 384, 40)
+    held_out, batches = inputs[:128], ((x,) for x in np.split(inputs[128:], 2))
+    plain = jaxmx.quantize_params(linear, w, held_out, format=format)
+    tuned = jaxmx.quantize_params(linear, w, held_out, format=format, calibration=batches)
+    errors = [relative_error(held_out @ decoded(t), held_out @ w) for t in (plain, tuned)]
+    assert errors[1] < 0.5 * errors[0]
+    assert len(np.unique(tuned.factor)) > 1
+
+
+def test_the_codes_are_those_of_textbook_gptq_under_the_same_scales():
+    w, x = normal(0, 64, 16), correlated(1, 256)
+    t = jaxmx.quantize_params(linear, w, x, calibration=[(x,)])
+    units = np.exp2(np.asarray(t.scales, np.float64) - 127) * np.asarray(t.factor)[:, None]
+    hessian = x.T.astype(np.float64) @ x
+    hessian += 0.01 * hessian.diagonal().mean() * np.eye(64)
+    remaining, expected = w.astype(np.float64), np.zeros(w.shape)
+    inverse = np.linalg.inv(hessian)
+    for k in np.argsort(-hessian.diagonal()):
+        unit = units[:, k // 32]
+        element = gfloat.formats.format_info_ocp_e2m1
+        expected[k] = gfloat.round_ndarray(element, remaining[k] / unit, sat=True) * unit
+        remaining -= np.outer(inverse[k], remaining[k] - expected[k]) / inverse[k, k]
+        inverse -= np.outer(inverse[k], inverse[k]) / inverse[k, k]
+    np.testing.assert_allclose(decoded(t), expected, rtol=1e-6)
+
+
+def scanned(w, xs):
+    return lax.map(lambda pair: pair[1] @ pair[0], (w, xs))
+
+
+def routed(w, xs):
+    picks = jnp.repeat(jnp.arange(2), xs.shape[1])
+    return jnp.einsum("td,tdf->tf", xs.reshape(-1, 64), w[picks])
+
+
+def ragged(w, xs):
+    return lax.ragged_dot(xs.reshape(-1, 64), w, jnp.array([xs.shape[1]] * 2 + [0]))
+
+
+def by_heads(w, xs):
+    return jnp.einsum("htd,hdf->tf", xs, w.reshape(2, 64, 16))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [(scanned, (2, 64, 16)), (routed, (3, 64, 16)), (ragged, (3, 64, 16)), (by_heads, (128, 16))],
+)
+def test_each_layer_expert_and_head_is_calibrated_on_its_own_inputs(model, shape):
+    w, xs = normal(0, *shape), np.stack([correlated(10, 96), correlated(20, 96)])
+    tuned = jaxmx.quantize_params(model, w, xs, calibration=[(xs,)])
+    parts, exact = np.reshape(decoded(tuned), (-1, 64, 16)), w.reshape(-1, 64, 16)
+    for part, original, own, foreign in zip(parts, exact, xs, xs[::-1], strict=False):
+        errors = [relative_error(x @ part, x @ original) for x in (own, foreign)]
+        assert errors[0] < 0.3 * errors[1]
+    assert relative_error(parts[-1], exact[-1]) < 0.25  # even an expert that nothing picked
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_without_row_factors_every_row_has_the_tensors_factor(format):
+    w, x = normal(0, 40, 16), correlated(1, 128, 40)
+    t = jaxmx.quantize_params(linear, w, x, format=format, calibration=[(x,)], row_factors=False)
+    np.testing.assert_array_equal(t.factor, jaxmx.quantize(w, format, axis=0).factor)
+
+
+def test_dead_inputs_and_zero_weights_survive_calibration():
+    w, x = normal(0, 64, 16), correlated(1, 3)
+    w[:, 2], x[:, :40] = 0, 0
+    for inputs in (x, 0 * x):
+        values = decoded(jaxmx.quantize_params(linear, w, x, calibration=[(inputs,)]))
+        assert not values[:, 2].any()
+        assert relative_error(values, w) < 0.2
+
+
+def test_the_progress_bar_shows_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    jaxmx.quantize_params(linear, normal(0, 64, 16), X, calibration=[(X,)])
+    shown = capsys.readouterr()
+    assert "Calibrating" in shown.err
+    assert "Quantizing" in shown.err
+    assert not shown.out
+
+
+def with_value(value):
+    w = MLP["last"]["w"].copy()
+    w[2, 5] = value
+    return MLP | {"last": {"w": w}}
+
+
+@pytest.mark.parametrize(
+    ("fn", "params", "options", "error", "message"),
+    [
+        (mlp, MLP, {"rules": {"frist/w": None}}, ValueError, "'frist/w' matches no leaf.*first/w"),
+        (mlp, MLP, {"rules": {"fir": None}}, ValueError, "'fir' matches no leaf"),
+        (mlp, MLP, {"rules": {"*/b": "mxfp4"}}, ValueError, "not weights, such as 'first/b'"),
+        (mlp, MLP, {"rules": ["first"]}, TypeError, "rules must map"),
+        (mlp, MLP, {"rules": {"first": "fp3"}}, ValueError, "unknown format 'fp3'"),
+        (mlp, MLP, {"scale": "best"}, ValueError, "unknown scale rule 'best'"),
+        (jnp.add, X, {}, ValueError, "add has no weight to quantize"),
+        (MLP, mlp, {}, TypeError, "fn must be a function, not dict"),
+        (mlp, with_value(np.nan), {}, ValueError, r"last/w holds NaN at index \(2, 5\)"),
+        (mlp, with_value(-np.inf), {}, ValueError, "last/w holds infinity"),
+        (mlp, MLP, {"calibration": []}, ValueError, "calibration is empty"),
+        (mlp, MLP, {"calibration": [X]}, TypeError, r"item 1 \(ndarray\) must be a tuple"),
+        (mlp, MLP, {"calibration": [(X * np.nan,)]}, ValueError, "input of first/w"),
+    ],
+)
+def test_a_mistake_gets_a_message_that_names_it(fn, params, options, error, message):
+    with pytest.raises(error, match=message) as caught:
+        jaxmx.quantize_params(fn, params, X, **options)
+    assert isinstance(caught.value, jaxmx.JaxmxError)
