@@ -124,7 +124,11 @@ class Value:
         if self.lanes is None:
             return emit(f"arith.bitcast {self} : {self.type} to $T", element)
         lanes = self.lanes * WIDTHS[self.element] // WIDTHS[element]
-        return emit(f"vector.bitcast {self} : {self.type} to $T", element, lanes)
+        # MLIR rewrites a sign extension of a narrowing vector.bitcast into a zero extension.
+        dialect = (
+            "llvm" if lanes > self.lanes and "bf16" not in (element, self.element) else "vector"
+        )
+        return emit(f"{dialect}.bitcast {self} : {self.type} to $T", element, lanes)
 
     def broadcast(self, lanes: int | None) -> "Value":
         if lanes == self.lanes:

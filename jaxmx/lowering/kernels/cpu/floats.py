@@ -34,15 +34,11 @@ def pair(low: Value, high: Value) -> Value:
 class _Floats:
     step = GROUP
 
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        self.problem, self.machine = problem, machine
+    def __init__(self, problem: Matmul, machine: Machine, *, paired: bool) -> None:
+        self.problem, self.machine, self.paired = problem, machine, paired
         self.decoder = choose_decoder(machine, problem.b)
         self.order = self.decoder.order(problem.b)  # of a record's values
-        self.paired = machine.has("avx512bf16")
-
-    @property
-    def record(self) -> int:
-        return GROUP // 2 if self.paired else GROUP
+        self.record = GROUP // 2 if paired else GROUP
 
     def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
         operand = self.problem.a
@@ -71,9 +67,9 @@ class _Floats:
 
 class StreamingFloats(_Floats):
     def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine)
-        self.paired &= self.decoder.gives_bf16
-        if self.decoder.gives_bf16 and not self.paired:
+        gives_bf16 = choose_decoder(machine, problem.b).gives_bf16
+        super().__init__(problem, machine, paired=gives_bf16 and machine.has("avx512bf16"))
+        if gives_bf16 and not self.paired:
             self.order = self.order.reshape(-1, machine.lanes, 2).swapaxes(1, 2).ravel()
 
     def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
@@ -96,7 +92,7 @@ class StreamingFloats(_Floats):
 
 class PanelFloats(_Floats):
     def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine)
+        super().__init__(problem, machine, paired=machine.has("avx512bf16"))
         # Sums take three quarters of the registers, and operands the rest.
         self.tile_vectors = machine.registers // 8
         self.tile_rows = 6

@@ -45,7 +45,7 @@ def prepare_rows(
             tile = row // problem.m * tiles + in_batch // tile_rows
             for step, length in steps(problem.k, arithmetic.step):
                 record = (tile * count + step) * tile_rows + in_batch % tile_rows
-                store_record(prepare, row, step, length, *kernel.outputs, record * shape[-1])
+                store_record(prepare, row, step, length, kernel.outputs[0], record * shape[-1])
     return kernel.results[0]
 
 

@@ -41,10 +41,12 @@ def multiply(
         if on_stack:
             records, origin = kernel.stack("i32", m * count * record), index(0)
             prepare = arithmetic.preparer(kernel, a_buffers)
-            for row in loop(0, m):
+            for a_row in loop(0, m):
                 for step, length in operands.steps(k, arithmetic.step):
-                    position = (step * m + row) * record
-                    operands.store_record(prepare, batch * m + row, step, length, records, position)
+                    position = (step * m + a_row) * record
+                    operands.store_record(
+                        prepare, batch * m + a_row, step, length, records, position
+                    )
         else:
             records, origin = a_buffers[0], batch * (m * count * record)
 

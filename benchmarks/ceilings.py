@@ -1,0 +1,75 @@
+"""What this machine can do at most: bytes a second from memory, and f32 multiply-adds a second."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from jaxmx.lowering.kernels.builder import constant, fma, fold
+from jaxmx.lowering.kernels.cpu.kernel import Kernel, dispatch, prefetch
+from jaxmx.lowering.kernels.cpu.machine import Machine
+from jaxmx.lowering.kernels.launch import Launcher
+from jaxmx.lowering.kernels.problems import Tensor
+from jaxmx.lowering.targets import get_target
+from jaxmx.runtime.compiler import compile_module
+from jaxmx.runtime.devices import device_for
+from jaxmx.runtime.executable import Module
+from jaxmx.runtime.stages import flat_function
+
+WORKGROUPS = 64
+MEMORY_VALUES = 1 << 26
+CHAINS, CHAIN_LENGTH = 12, 1 << 16
+
+
+@dataclass
+class _Probe:
+    name: str
+    operands: list[Tensor]
+
+
+def _compiled(size: int, emit: Callable[[Kernel, int], None]) -> Callable[[], object]:
+    target = get_target("cpu")
+    lanes = Machine.of(target).lanes
+    launcher = Launcher(_Probe("main", [Tensor((size,), "f32")]))
+    result = Tensor((WORKGROUPS * lanes,), "f32")
+    with dispatch(launcher, "probe", launcher.operands, [result]) as kernel:
+        emit(kernel, lanes)
+    text = launcher.finish(kernel.results).replace("func.func private @main", "func.func @main")
+    module = Module(compile_module(text, target), device_for(target), work=float("inf"))
+    x = jnp.ones(size, jnp.float32)
+    run = flat_function(module, "main", [x.aval], [x.aval.update(shape=result.shape)])
+    return lambda: run([x])
+
+
+def memory_probe() -> tuple[Callable[[], object], int]:
+    """A call that sums 256 MiB, and the bytes that it reads."""
+
+    def emit(kernel: Kernel, lanes: int) -> None:
+        (x,), group, each = (
+            kernel.inputs,
+            kernel.workgroup(0, WORKGROUPS),
+            MEMORY_VALUES // WORKGROUPS,
+        )
+
+        def add(position, totals):
+            for line in range(0, 64, 16):
+                prefetch(x, position + (1024 + line))
+            return [total + x.load(position + i * lanes, lanes) for i, total in enumerate(totals)]
+
+        zeros = [constant(0, "f32", lanes)] * (64 // lanes)
+        totals = fold(group * each, (group + 1) * each, 64, zeros, add)
+        kernel.outputs[0].store(sum(totals[1:], totals[0]), group * lanes)
+
+    return _compiled(MEMORY_VALUES, emit), 4 * MEMORY_VALUES
+
+
+def multiply_add_probe() -> tuple[Callable[[], object], int]:
+    """A call that runs independent chains of multiply-adds in registers, and how many it does."""
+
+    def emit(kernel: Kernel, lanes: int) -> None:
+        a, *starts = (kernel.inputs[0].load(i * lanes, lanes) for i in range(CHAINS + 1))
+        totals = fold(0, CHAIN_LENGTH, 1, starts, lambda _, totals: [fma(a, a, t) for t in totals])
+        kernel.outputs[0].store(sum(totals[1:], totals[0]), kernel.workgroup(0, WORKGROUPS) * lanes)
+
+    lanes = Machine.of(get_target("cpu")).lanes
+    return _compiled(256, emit), WORKGROUPS * CHAINS * CHAIN_LENGTH * lanes

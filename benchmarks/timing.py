@@ -1,0 +1,37 @@
+"""Timing contenders in turns, so that drift and background load hit them all alike."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from jaxmx.lowering.targets import get_target
+from jaxmx.runtime.cpu import thread_count
+
+# Long enough for the last contender's threads to stop spinning.
+PAUSE_SECONDS = 0.02
+
+
+def interleaved(
+    contenders: dict[str, Callable[[], object]], rounds: int = 7, turn_seconds: float = 0.05
+) -> dict[str, float]:
+    """The median seconds of each call. A call must not return before its result is ready."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(PAUSE_SECONDS)
+            call()
+            deadline = time.perf_counter() + turn_seconds
+            while (start := time.perf_counter()) < deadline:
+                call()
+                samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    model = names[0] if names else platform.processor()
+    return f"{model}, {thread_count()} threads, kernels for {get_target('cpu').level}"

@@ -1,0 +1,30 @@
+import pytest
+
+from jaxmx.errors import DeviceError
+from jaxmx.lowering.kernels.cpu.machine import Machine
+from jaxmx.lowering.targets import CPU_LEVELS, check_runs_here, cpu_target
+
+# LLVM splits or widens any vector, so these run on a CPU that has neither width.
+OTHER_WIDTHS = {
+    "aarch64-vectors": Machine.of(cpu_target("aarch64")),
+    "512-bit-vectors": Machine(16, 32, frozenset({"f16c"})),
+}
+
+
+@pytest.fixture(params=["host", "x86-64-v4", "x86-64-v3", "x86-64", *OTHER_WIDTHS])
+def cpu(request, monkeypatch, tmp_path):
+    """Generate kernels for each kind of CPU that this one can stand in for."""
+    name = request.param
+    monkeypatch.delenv("JAXMX_CPU", raising=False)
+    if name in OTHER_WIDTHS:
+        monkeypatch.setattr(Machine, "of", lambda target: OTHER_WIDTHS[name])
+        monkeypatch.setenv("JAXMX_CACHE_DIR", str(tmp_path))  # the key cannot know of the patch
+    elif name in CPU_LEVELS:
+        if cpu_target(name) == cpu_target("host"):
+            pytest.skip(f"{name} is the host's level, which is tested as `host`")
+        try:
+            check_runs_here(cpu_target(name))
+        except DeviceError as error:
+            pytest.skip(str(error))
+        monkeypatch.setenv("JAXMX_CPU", name)
+    return name

@@ -1,0 +1,44 @@
+"""The CPU's matmul kernels at ragged shapes, against float64."""
+
+import numpy as np
+import pytest
+
+from tests.kernels.operands import ELEMENTS, check_products
+
+DENSE = ["f32", "bf16", "f32T", "bf16T"]
+
+
+def test_each_kernel_at_each_vector_width(cpu):
+    streamed = [("f32", b, 2, 2, 37, 140) for b in [*ELEMENTS, "bf16", "f32T"]]
+    panelled = [("f32", b, 2, 7, 70, 620) for b in ("nvfp4", "mxfp6_e3m2", "mxfp8_e4m3", "bf16T")]
+    others = [
+        ("f32T", "f32", 1, 13, 19, 45),
+        ("mxint8", "mxfp4", 2, 3, 37, 170),
+        ("mxint8", "mxfp4", 2, 7, 70, 1700),
+    ]
+    check_products(np.random.default_rng(0), streamed + panelled + others)
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param([("f32", "mxfp4", 1, 1, 1, 1), ("f32T", "bf16T", 1, 5, 5, 1)], id="tiny"),
+        pytest.param([("bf16", "nvfp4", 2, 4, 9, 5000)], id="too long for the stack"),
+        pytest.param([("mxfp4", "f32", 2, 50, n, 70) for n in (1, 9)], id="packed on the left"),
+        pytest.param([("mxfp4", "mxint8", 1, 50, n, 70) for n in (1, 9)], id="integers swapped"),
+        pytest.param([("bf16", "f32", 1, 1100, 6, 1000)], id="large on the left"),
+        pytest.param([("f32", "mxfp4", 1, 1030, 530, 32)], id="blocks of rows"),
+        pytest.param([("f32", "bf16T", 1, 4, 4500, 9)], id="lines longer than the stack"),
+        pytest.param([("mxint8", "mxint8", 2, m, 1111, 100) for m in (1, 14)], id="workgroups"),
+    ],
+)
+def test_the_edges_of_each_strategy(cases):
+    check_products(np.random.default_rng(1), cases)
+
+
+@pytest.mark.parametrize("cpu", ["host", "x86-64-v3"], indirect=True)
+def test_random_problems(cpu):
+    rng = np.random.default_rng(len(cpu))
+    kinds = [*ELEMENTS, *DENSE, *DENSE]
+    sizes = np.exp2(rng.uniform(0, [1.9, 6, 8, 10], (14, 4))).astype(int).tolist()
+    check_products(rng, [(*map(str, rng.choice(kinds, 2)), *shape) for shape in sizes])
