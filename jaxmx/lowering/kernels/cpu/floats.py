@@ -1,4 +1,4 @@
-"""The floating-point arithmetic: f32 multiply-adds, or bf16 pair products where the CPU has them."""
+"""Floating-point arithmetic: f32 multiply-adds, or bf16 pair products where the CPU has them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
