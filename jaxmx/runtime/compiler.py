@@ -26,6 +26,7 @@ def compile_module(
     *,
     aliases: dict[int, int] | None = None,
     with_locations: Callable[[], str] | None = None,
+    extra_flags: tuple[str, ...] = (),
 ) -> bytes:
     """Compile StableHLO, which may hold jaxmx's custom calls.
 
@@ -33,7 +34,7 @@ def compile_module(
     the same text with source lines, for an error; they would make the cache miss on any edit.
     """
     aliases = aliases or {}
-    flags = [*COMMON_FLAGS, *target.flags]
+    flags = [*COMMON_FLAGS, *target.flags, *extra_flags]
     identity = repr((_toolchain(), flags, sorted(aliases.items()))) + stablehlo
     key = hashlib.sha256(identity.encode()).hexdigest()
     if (module := cache.load(key)) is not None:
