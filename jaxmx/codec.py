@@ -52,6 +52,16 @@ def significand(bits: Value) -> Value:
     return (bits & MANTISSA) | SMALLEST_NORMAL
 
 
+def normalized(ops: Ops, bits: Value) -> Value:
+    """A magnitude's bits, with an exponent field that goes on below 1 for subnormals.
+
+    Zero comes out as 2**-276, which is far below every code under every scale.
+    """
+    magnitude = bits & MAGNITUDE
+    lifted = ops.to_bits(ops.to_float(magnitude)) - (149 << 23)
+    return ops.where(magnitude < SMALLEST_NORMAL, lifted, magnitude)
+
+
 def round_to_bf16(ops: Ops, bits: Value) -> Value:
     """Round to nearest even at bit 16. NaN stays NaN."""
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
@@ -97,9 +107,9 @@ def encode(
 
     With `noise`, of NOISE_BITS uniform bits, it rounds up with the chance of the remainder.
     """
-    field = exponent_field(bits)
-    whole = ops.where(field == 0, 0, significand(bits))
-    above_emin = field - (scale_byte + element.emin)
+    unsigned = normalized(ops, bits)
+    whole = significand(unsigned)
+    above_emin = (unsigned >> 23) - (scale_byte + element.emin)
     shift = (23 - element.mantissa_bits) - ops.minimum(above_emin, 0)
     if noise is None:
         shift = ops.minimum(shift, 25)
@@ -172,8 +182,8 @@ def e8m0_scale(ops: Ops, element: Element, rule: str, amax: Value) -> Value:
         "rceil": int((element.largest / 2.0**element.emax - 1) * 2**23),
         "even": 2**23 - 2 ** (22 - element.mantissa_bits) - 1,
     }.get(rule, MANTISSA)
-    stepped = (amax + (MANTISSA - last_mantissa_before_step)) >> 23
-    return ops.where(amax < SMALLEST_NORMAL, 0, clamp(ops, stepped - element.emax, 0, 254))
+    stepped = (normalized(ops, amax) + (MANTISSA - last_mantissa_before_step)) >> 23
+    return clamp(ops, stepped - element.emax, 0, 254)
 
 
 def _least_error(ops: Ops, scale: Value, low: int, high: int, error_of: Any) -> Value:
@@ -188,7 +198,8 @@ def _least_error(ops: Ops, scale: Value, low: int, high: int, error_of: Any) -> 
 
 def _least_error_e8m0(ops: Ops, element: Element, bits: Value, floor: Value) -> Value:
     # In units of the floor scale, squares neither overflow nor vanish.
-    exact = ops.from_bits(ldexp(ops, bits, BIAS - floor))
+    bits, offset = bits & MAGNITUDE, (floor - BIAS) << 23
+    exact = ops.from_bits(ops.maximum(normalized(ops, bits), offset) - offset)
 
     def error_of(scale: Value) -> Value:
         unit = ops.from_bits((scale - floor + BIAS) << 23)

@@ -98,8 +98,8 @@ def to_f32(x):
 
 
 def quantize(x, format, rule="floor", tensor_scale=None):
-    """The Parts of `x`. Subnormal inputs count as zeros, and a NaN block has zero codes."""
-    blocks = in_blocks(flush(to_f32(x)), format)
+    """The Parts of `x`. A NaN block has zero codes, and nvfp4 takes subnormals as zeros."""
+    blocks = in_blocks(flush(to_f32(x)) if format == "nvfp4" else to_f32(x), format)
     finite = np.isfinite(blocks)
     valid = finite.all(axis=-1)
     blocks = np.where(finite, blocks, np.float32(0))
