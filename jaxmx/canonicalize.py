@@ -14,6 +14,17 @@ from jaxmx.primitives.dequantize import dequantize_p
 from jaxmx.primitives.fold_scale import fold_scale_p
 
 F32 = np.finfo(np.float32)
+# What a constant such as `-1 / jnp.sqrt(64)` is traced into. Each is correctly rounded everywhere.
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "convert_element_type": np.asarray,
+    "optimization_barrier": np.asarray,
+    "neg": np.negative,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "sqrt": np.sqrt,
+}
 
 
 def canonicalize(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,10 +49,8 @@ def _simplify(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
     folds: dict[Any, JaxprEqn] = {}  # by the scales that each one gives
     aliases: dict[Any, Any] = {}
+    constants = _constants(jaxpr)
     equations = []
-
-    def resolve(atoms: Sequence[Any]) -> list[Any]:
-        return [atom if isinstance(atom, Literal) else aliases.get(atom, atom) for atom in atoms]
 
     def producer(leaves: Sequence[Any]) -> JaxprEqn | None:
         """The fold that made this tensor, if one did."""
@@ -50,8 +59,10 @@ def _simplify(jaxpr: Jaxpr) -> Jaxpr:
         return fold if fold and fold.invars[0] is codes and fold.outvars[1] is factor else None
 
     for equation in jaxpr.eqns:
-        equation = equation.replace(invars=resolve(equation.invars))
+        equation = equation.replace(invars=_replaced(equation.invars, aliases))
         if equation.primitive is fold_scale_p:
+            *leaves, alpha = equation.invars
+            equation = equation.replace(invars=[*leaves, *_replaced([alpha], constants)])
             while merged := _merge(producer(equation.invars), equation):
                 equation = merged
             if _constant_alpha(equation) == 1:
@@ -66,10 +77,31 @@ def _simplify(jaxpr: Jaxpr) -> Jaxpr:
             equations += jaxprs.inline(relocated, [*leaves, *alphas], like=equation)
             continue
         equations.append(equation)
-    outputs = resolve(jaxpr.outvars)
-    return jaxpr.replace(
-        eqns=_without_dead_folds(equations, outputs), outvars=outputs, debug_info=jaxpr.debug_info
-    )
+    outputs = _replaced(jaxpr.outvars, aliases)
+    equations = _without_dead_folds(equations, outputs, constants)
+    return jaxpr.replace(eqns=equations, outvars=outputs, debug_info=jaxpr.debug_info)
+
+
+def _replaced(atoms: Sequence[Any], table: dict[Any, Any]) -> list[Any]:
+    return [atom if isinstance(atom, Literal) else table.get(atom, atom) for atom in atoms]
+
+
+def _constants(jaxpr: Jaxpr) -> dict[Any, Literal]:
+    """The float scalars that are computed from literals alone."""
+    known: dict[Any, Literal] = {}
+    for equation in jaxpr.eqns:
+        operation = _ARITHMETIC.get(equation.primitive.name)
+        if operation is None or len(equation.outvars) != 1:
+            continue
+        operands = _replaced(equation.invars, known)
+        aval: Any = equation.outvars[0].aval
+        if aval.shape or not jax.dtypes.issubdtype(aval.dtype, np.floating):
+            continue
+        if all(isinstance(x, Literal) and np.isrealobj(x.val) for x in operands):
+            with np.errstate(all="ignore"):
+                value = operation(*(np.asarray(x.val, x.aval.dtype) for x in operands))
+                known[equation.outvars[0]] = Literal(value.astype(aval.dtype)[()], aval)
+    return known
 
 
 def _constant_alpha(fold: JaxprEqn) -> float | None:
@@ -99,11 +131,16 @@ def _dequantize_then_scale(*operands: Any, **params: Any) -> jax.Array:
     return values
 
 
-def _without_dead_folds(equations: list[JaxprEqn], outputs: Sequence[Any]) -> list[JaxprEqn]:
+def _without_dead_folds(
+    equations: list[JaxprEqn], outputs: Sequence[Any], constants: dict[Any, Literal]
+) -> list[JaxprEqn]:
+    """Drop the folds, and the arithmetic on constants, whose results nothing reads."""
     used = set(map(id, outputs))
     kept = []
     for equation in reversed(equations):
-        if equation.primitive is not fold_scale_p or used & set(map(id, equation.outvars)):
+        results = equation.outvars
+        removable = equation.primitive is fold_scale_p or any(x in constants for x in results)
+        if not removable or used & set(map(id, results)):
             kept.append(equation)
             used.update(map(id, equation.invars))
     return kept[::-1]

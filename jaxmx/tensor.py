@@ -1,6 +1,7 @@
 """MXTensor: a packed, block-scaled array."""
 
 import dataclasses
+import json
 import math
 import operator
 from collections.abc import Sequence
@@ -37,7 +38,8 @@ class MXTensor:
     axis. That one comes last in `codes` (uint8, packed) and `scales` (uint8, one a block), and
     ends in `padding` zero elements that never show. `factor_bits` holds each row's f32 factor as
     uint32, so that no optimizer and no cast of a tree can change it. The shape derives from the
-    leaves, so JAX may add or remove leading axes.
+    leaves, so JAX may add or remove leading axes. `dtype_name` is the type that `autocast` shows
+    to a model in the tensor's place; it changes no value.
     """
 
     codes: Any
@@ -46,6 +48,7 @@ class MXTensor:
     format: str
     axis_from_end: int = -1
     padding: int = 0
+    dtype_name: str = "float32"
 
     # Makes NumPy leave `array @ tensor` to __rmatmul__.
     __array_ufunc__ = None
@@ -107,7 +110,7 @@ class MXTensor:
     @property
     def dtype(self) -> np.dtype:
         """The type of the values that the tensor stands for."""
-        return np.dtype(np.float32)
+        return jnp.dtype(self.dtype_name)
 
     @property
     def nbytes(self) -> int:
@@ -120,8 +123,8 @@ class MXTensor:
 
     def transpose(self, *axes: Any) -> "MXTensor":
         """Permute the axes, as NumPy does. Moving the block axis alone moves no data."""
-        if len(axes) == 1 and (axes[0] is None or isinstance(axes[0], Sequence)):
-            axes = tuple(axes[0] or ())
+        if len(axes) == 1 and (axes[0] is None or np.ndim(axes[0]) == 1):
+            axes = () if axes[0] is None else tuple(axes[0])
         order = [normalize_axis(axis, self.shape, "the tensor") for axis in axes]
         order = order or list(reversed(range(self.ndim)))
         if sorted(order) != list(range(self.ndim)):
@@ -156,13 +159,14 @@ class MXTensor:
         length = self.shape[self.axis]
         if not (isinstance(entry, slice) and entry.indices(length) == (0, length, 1)):
             leaves = (self.codes, self.scales, self.factor_bits)
-            values = array_codec.dequantize(
-                *leaves, format=FORMATS[self.format], padding=self.padding
-            )
+            values = _dequantize(*leaves, format=FORMATS[self.format], padding=self.padding)
             return jnp.moveaxis(values, -1, self.axis)[tuple(entries)]
         # A new axis stands in for the block axis, so that NumPy's placement rules still apply.
         entries[block_entry] = None
-        picked = jax.tree.map(lambda leaf: jnp.asarray(leaf)[tuple(entries)], self)
+        row_axes = self.ndim - 1
+        picked = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf)[*entries, *[slice(None)] * (leaf.ndim - row_axes)], self
+        )
         ndim = picked.factor_bits.ndim
         position = _position_in_result(entries, block_entry, ndim)
         picked = jax.tree.map(lambda leaf: leaf.squeeze(position), picked)
@@ -187,8 +191,19 @@ class MXTensor:
 
 
 jax.tree_util.register_dataclass(
-    MXTensor, ["codes", "scales", "factor_bits"], ["format", "axis_from_end", "padding"]
+    MXTensor,
+    ["codes", "scales", "factor_bits"],
+    ["format", "axis_from_end", "padding", "dtype_name"],
 )
+jax.export.register_pytree_node_serialization(
+    MXTensor,
+    serialized_name=f"jaxmx.MXTensor.v{packing.PACKING_VERSION}",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    from_children=lambda static, leaves: MXTensor(*leaves, *static),
+)
+
+_dequantize = jax.jit(array_codec.dequantize, static_argnames=("format", "padding"))
 
 
 def is_mx(value: Any) -> bool:
@@ -227,28 +242,43 @@ def _axes_taken(entry: Any) -> int:
     return entry.ndim if getattr(entry, "dtype", None) == np.bool_ else 1
 
 
+def _as_entry(entry: Any) -> Any:
+    if isinstance(entry, list | tuple | range):
+        return np.asarray(entry, None if len(entry) else np.int32)
+    return entry
+
+
+def _check_in_range(entry: Any, size: int) -> None:
+    """JAX would clamp. Only its own arrays, which may not be computed yet, are left to that."""
+    if isinstance(entry, int | np.integer | np.ndarray):
+        numbers = np.asarray(entry)
+        if (
+            numbers.dtype.kind in "iu"
+            and (bad := numbers[(numbers < -size) | (numbers >= size)]).size
+        ):
+            raise JaxmxIndexError(f"index {bad[0]} is out of range for an axis of length {size}")
+
+
 def _expand_index(index: Any, shape: tuple[int, ...], axis: int) -> tuple[list[Any], int]:
     """Spell an index out for every axis, and find the entry that addresses `axis`."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    entries = [np.asarray(entry) if isinstance(entry, list) else entry for entry in entries]
+    entries = list(map(_as_entry, index if isinstance(index, tuple) else [index]))
     missing = len(shape) - sum(map(_axes_taken, entries))
     dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
     if missing < 0 or len(dots) > 1:
         raise JaxmxIndexError(f"too many indices for an MXTensor of shape {shape}")
     start = dots[0] if dots else len(entries)
-    entries[start : start + 1] = [slice(None)] * missing
+    # An ellipsis that stands for no axis still keeps the arrays on its two sides apart.
+    entries[start : start + 1] = [slice(None)] * missing or entries[start : start + 1]
     owners = [place for place, entry in enumerate(entries) for _ in range(_axes_taken(entry))]
     for size, place in zip(shape, owners, strict=True):
-        entry = entries[place]
-        if _axes_taken(entry) and isinstance(entry, int | np.integer) and not -size <= entry < size:
-            raise JaxmxIndexError(f"index {entry} is out of range for an axis of length {size}")
+        _check_in_range(entries[place], size)
     return entries, owners[axis]
 
 
 def _position_in_result(entries: list[Any], place: int, ndim: int) -> int:
     """Where the axis made by the basic entry at `place` lands in a result of `ndim` axes."""
     basic = [entry is None or isinstance(entry, slice) for entry in entries]
-    advanced = [position for position, is_basic in enumerate(basic) if not is_basic]
+    advanced = [i for i, entry in enumerate(entries) if not basic[i] and entry is not Ellipsis]
     adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
     if adjacent and advanced[0] > place:
         return sum(basic[:place])

@@ -125,9 +125,12 @@ def _abstract_eval(*operands: ShapedArray, lhs: Side, rhs: Side) -> ShapedArray:
     ]
     for x, side in ((a, lhs), (b, rhs)):
         axes += [(x.shape[axis], x.sharding.spec[axis]) for axis in side.free(x.ndim)]
-    spec: list[Any] = []
-    for _, mesh_axis in axes:
-        spec.append(None if mesh_axis in spec else mesh_axis)
+    # A mesh axis can shard only one axis of the result: the first that asks for it.
+    spec, taken = [], set[Any]()
+    for _, entry in axes:
+        names = set(jax.tree.leaves(entry))
+        spec.append(None if names & taken else entry)
+        taken |= names
     return result_aval(operands, [size for size, _ in axes], jnp.float32, spec)
 
 

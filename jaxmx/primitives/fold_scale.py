@@ -1,20 +1,21 @@
 """Multiplying an MXTensor by a scalar without touching its codes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 from jax.core import ShapedArray
-from jax.interpreters import ad
+from jax.interpreters import ad, batching
 
 from jaxmx.errors import JaxmxTypeError
 from jaxmx.formats import FORMATS, Format
-from jaxmx.primitives.common import as_scalar, batch_as_rows, check_mx, new_primitive, result_aval
+from jaxmx.primitives.common import as_scalar, batch_in_front, check_mx, new_primitive, result_aval
 from jaxmx.primitives.dequantize import values_aval
 from jaxmx.tensor import MXTensor
 
 # Operands: the three leaves, and alpha, which under vmap has the first axes of the rows.
 fold_scale_p = new_primitive("fold_scale", multiple_results=True)
-batch_as_rows(fold_scale_p)
 
 
 @fold_scale_p.def_abstract_eval
@@ -24,6 +25,13 @@ def _abstract_eval(*operands: ShapedArray, format: Format) -> list[ShapedArray]:
     return [result_aval(operands, x.shape, x.dtype, x.sharding.spec) for x in (scales, factor)]
 
 
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, format: Format) -> tuple[Any, Any]:
+    # One alpha for the whole batch stays a scalar, so that canonicalize still sees a constant.
+    count = 3 if axes[3] is None and not np.ndim(operands[3]) else 4
+    batched = batch_in_front(operands[:count], axes[:count])
+    return fold_scale_p.bind(*batched, *operands[count:], format=format), [0, 0]
+
+
 def _refuse_derivative(*args: Any, **params: Any) -> NoReturn:
     raise JaxmxTypeError(
         "fold_scale has no derivative in alpha; multiply the result instead, as in "
@@ -31,6 +39,7 @@ def _refuse_derivative(*args: Any, **params: Any) -> NoReturn:
     )
 
 
+batching.primitive_batchers[fold_scale_p] = _batch
 ad.primitive_jvps[fold_scale_p] = _refuse_derivative
 
 
