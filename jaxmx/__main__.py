@@ -1,0 +1,3 @@
+from jaxmx.cli import main
+
+main()

@@ -1,0 +1,148 @@
+"""Arrays on the command line: `128x784xf32`, `3xf32=+inf,0x1.8p3,-qnan` and `@x.npy`."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, quoted
+from jaxmx.errors import JaxmxFileExistsError, JaxmxOSError, JaxmxValueError
+from jaxmx.files import replacing
+from jaxmx.literals import format_float, parse_float
+from jaxmx.runtime.exports.signature import MLIR_TYPES, convert, spell
+
+_DTYPES = {
+    **{name: name for name in MLIR_TYPES},
+    **{short: name for name, short in MLIR_TYPES.items()},
+    **{f"si{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_BOOLEANS = {"0": False, "1": True, "false": False, "true": True}
+_NPY_MAGIC = np.lib.format.MAGIC_PREFIX
+
+
+def parse_type(text: str) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of an input, as they would be traced."""
+    if text.startswith("@"):
+        array = read_npy(Path(text[1:]).expanduser())
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+        return jax.ShapeDtypeStruct(array.shape, dtype)
+    spelled = text.partition("=")[0].strip().lower()
+    match = re.fullmatch(r"((?:[0-9]{1,18}x)*)(.*)", spelled, re.DOTALL)
+    if not match or match[2] not in _DTYPES:
+        raise JaxmxValueError(
+            f"the input {quoted(text)} is neither @FILE.npy nor fixed sizes and a type, as in "
+            f"128x784xf32; the types are {', '.join(MLIR_TYPES.values())}"
+        )
+    shape = tuple(map(int, match[1].split("x")[:-1]))
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise JaxmxValueError(f"the input {quoted(text)} has over {MAX_RANK} axes or 2^48 elements")
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(_DTYPES[match[2]]))
+
+
+def parse_input(text: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
+    """The values of an input, which must have the expected shape and kind of number."""
+    what = f"the input {quoted(text)}"
+    if text.startswith("@"):
+        array = read_npy(Path(text[1:]).expanduser())
+        if array.shape != expected.shape or _kind(array.dtype) != _kind(expected.dtype):
+            found = spell(jax.ShapeDtypeStruct(array.shape, array.dtype.newbyteorder("=")))
+            raise JaxmxValueError(f"{what} is {found}, but the module takes {spell(expected)}")
+        return convert(np.array(array), expected.dtype, what)
+    if (found := spell(parse_type(text))) != spell(expected):
+        raise JaxmxValueError(f"{what} is {found}, but the module takes {spell(expected)}")
+    # IREE's tools print rows in brackets, with spaces between the values.
+    words = re.findall(r"[^\s,\[\]]+", text.partition("=")[2])
+    parts = 2 if expected.dtype.kind == "c" else 1
+    if len(words) not in (parts, parts * expected.size):
+        raise JaxmxValueError(
+            f"{what} has {len(words)} values; after the = give {parts * expected.size}, "
+            f"or {parts} for all elements"
+        )
+    values = _parse_values(words, expected.dtype, what)
+    return (values.repeat(expected.size) if len(values) == 1 else values).reshape(expected.shape)
+
+
+def _kind(dtype: np.dtype) -> str:
+    return {"u": "i", "V": "f"}.get(dtype.kind, dtype.kind)
+
+
+def _float_view(dtype: np.dtype) -> tuple[str, np.dtype]:
+    """The MLIR type of a float, or of half a complex number, and an integer of its width."""
+    real = jnp.finfo(dtype).dtype
+    return MLIR_TYPES[real.name], np.dtype(f"u{real.itemsize}")
+
+
+def _parse_values(words: list[str], dtype: np.dtype, what: str) -> np.ndarray:
+    if _kind(dtype) in "fc":
+        type, bits = _float_view(dtype)
+        return np.array([parse_float(word, type) for word in words], bits).view(dtype)
+    values = []
+    for word in words:
+        base = 16 if "x" in word.lower() else 10
+        try:
+            value = _BOOLEANS[word.lower()] if dtype.kind == "b" else int(word, base)
+            values.append(np.array(value, dtype))
+        except (KeyError, ValueError, OverflowError):
+            raise JaxmxValueError(
+                f"{what} has {quoted(word)}, which is no {MLIR_TYPES[dtype.name]}"
+            ) from None
+    return np.array(values, dtype)
+
+
+def format_array(array: np.ndarray, most: int | None = None) -> str:
+    """As `parse_input` reads it, bit for bit, unless there are more than `most` elements."""
+    values = np.ascontiguousarray(array.reshape(-1)[:most])
+    if _kind(array.dtype) in "fc":
+        type, bits = _float_view(array.dtype)
+        words = [format_float(each, type) for each in values.view(bits)]
+    else:
+        words = [str(int(each)) for each in values]
+    return f"{spell(array)}={','.join(words)}{',...' * (values.size < array.size)}"
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Mapped, so that a header cannot make it allocate more than the file holds."""
+    if not _is_npy(path):
+        raise JaxmxValueError(f"cannot read {path}: it is not a .npy file; numpy.save writes one")
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    # NumPy's header parser raises many unrelated types.
+    except Exception as error:
+        raise JaxmxValueError(
+            f"cannot read {path}: it is truncated, damaged or pickled ({quoted(str(error))})"
+        ) from error
+    if array.dtype.name not in MLIR_TYPES:
+        raise JaxmxValueError(
+            f"cannot read {path}: a module takes no {quoted(array.dtype.str)}; save plain numbers, "
+            "and bfloat16 as float32"
+        )
+    return array
+
+
+def check_output(path: Path) -> None:
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_npy(path))):
+        raise JaxmxFileExistsError(
+            f"cannot write {path}: it holds something other than a .npy array; choose another path"
+        )
+
+
+def write_npy(path: Path, array: Any) -> None:
+    # .npy has no bfloat16, and float32 holds it exactly.
+    values = np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.save(file, values)
+
+
+def _is_npy(path: Path) -> bool:
+    try:
+        if path.exists() and not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(len(_NPY_MAGIC)) == _NPY_MAGIC
+    except (OSError, ValueError) as error:
+        raise JaxmxOSError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error

@@ -1,0 +1,133 @@
+"""`jaxmx export`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+from rich import filesize
+
+from jaxmx import jaxprs
+from jaxmx.checkpoints import load_checkpoint
+from jaxmx.checkpoints.entries import quoted
+from jaxmx.cli import arrays, terminal
+from jaxmx.cli.inspect import native_commands
+from jaxmx.cli.model_source import import_function, reporting
+from jaxmx.errors import JaxmxValueError
+from jaxmx.formats import FORMATS
+from jaxmx.lowering.targets import CPU_LEVELS, TARGETS
+from jaxmx.models.autocast import autocast
+from jaxmx.models.quantize_params import quantize_params
+from jaxmx.runtime.exports.signature import spell
+from jaxmx.runtime.exports.staging import check_replaceable
+from jaxmx.runtime.exports.writing import choose_targets, write_export
+from jaxmx.tensor import is_mx
+
+
+def export(
+    function: Annotated[
+        str, typer.Argument(metavar="FILE.py:NAME", help="The function. MODULE:NAME works too.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+    ],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="TYPE", help="128x784xf32 or @x.npy, for each argument."),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option("--params", metavar="CHECKPOINT", help="Call NAME(params, *inputs)."),
+    ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(help=f"Quantize the weights to {', '.join(FORMATS)}; or bf16, to only cast."),
+    ] = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", help=f"{', '.join(TARGETS)}. Repeatable.", show_default="cpu"),
+    ] = None,
+    cpu: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LEVEL",
+            help=f"The oldest CPU to run on: {', '.join(CPU_LEVELS)}, or host for this one.",
+            show_default="x86-64-v3 on x86",
+        ),
+    ] = None,
+    show_traceback: Annotated[
+        bool, typer.Option("--traceback", help="Show all of an error in the model's code.")
+    ] = False,
+) -> None:
+    """Compile a function into a folder that runs without Python.
+
+    \b
+    Examples:
+      jaxmx export model.py:predict --input 128x784xf32 -o model
+      jaxmx export model.py:apply --params model.safetensors --format mxfp4 \\
+          --input 1x512xi32 --target cpu --target sm_86 -o model
+    """
+    # All that is quick to check comes before the model's code runs.
+    targets = [target.name for target in choose_targets(targets or ["cpu"], cpu)]
+    if format is not None and (format := format.lower()) not in ("bf16", *FORMATS):
+        raise JaxmxValueError(f"unknown format {format!r}; choose bf16, {', '.join(FORMATS)}")
+    check_replaceable(output)
+    with reporting(f"import {function}", show_traceback):
+        fn = import_function(function)
+    # The model's code may have turned 64-bit types on.
+    args = tuple(map(_argument, inputs or []))
+    params = _nest(load_checkpoint(checkpoint)) if checkpoint else None
+
+    given = ", ".join([*["params"] * (params is not None), *map(spell, args)])
+    with reporting(f"export {function}({given})", show_traceback):
+        if format in FORMATS:
+            if params is None:
+                fn, params = _lift_closed_over(fn, args)
+            params = quantize_params(fn, params, *args, format=format)
+        if format or any(map(is_mx, jax.tree.leaves(params, is_leaf=is_mx))):
+            fn = autocast(fn)
+        manifest = write_export(fn, args, output, params, targets, cpu, terminal.track)
+
+    size = filesize.decimal(sum(file.bytes for file in manifest.files.values()))
+    names = [needs.level or name for name, needs in manifest.targets.items()]
+    terminal.say(f"Exported {output} ({size}) for {', '.join(names)}. To run it without Python:")
+    for command in native_commands(output, manifest):
+        terminal.say(command)
+
+
+def _argument(text: str) -> jax.ShapeDtypeStruct:
+    argument = arrays.parse_type(text)
+    if jax.dtypes.canonicalize_dtype(argument.dtype) != argument.dtype:
+        raise JaxmxValueError(
+            f"the input {quoted(text)} has 64-bit numbers, which JAX would cut to 32; give the "
+            "32-bit type, or set JAX_ENABLE_X64=1"
+        )
+    return argument
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, tensor in flat.items():
+        *parents, last = name.split(".")
+        place = nested
+        for parent in parents:
+            place = place.setdefault(parent, {}) if isinstance(place, dict) else place
+        if not isinstance(place, dict) or last in place:
+            raise JaxmxValueError(
+                f"cannot nest the checkpoint's names: {quoted(name)} and another are a tensor "
+                "and a group of the same name; rename one, or use jaxmx.export"
+            )
+        place[last] = tensor
+    return nested
+
+
+def _lift_closed_over(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """A function that takes the arrays that `fn` closes over as its first argument, and those."""
+    closed, _, rebuild = jaxprs.trace(fn, args, {})
+
+    def lifted(params: Any, *inputs: Any) -> Any:
+        return rebuild(jax.core.eval_jaxpr(closed.jaxpr, params["captured"], *inputs))
+
+    lifted.__name__ = getattr(fn, "__name__", "the function")
+    return lifted, {"captured": list(closed.consts)}
