@@ -48,3 +48,27 @@ def accept_as_array(kind: type) -> None:
     core.pytype_aval_mappings[kind] = lambda value: value.aval
     dtypes.register_canonicalize_value_handler(kind, lambda value: value.__jax_array__())
     pxla.shard_arg_handlers[kind] = place
+
+
+def lowered_primitives() -> dict[Any, bool]:
+    """Every primitive that lowers for the CPU, and whether the CPU has its own rule for it."""
+    from jax._src.interpreters import mlir
+
+    special = mlir._platform_specific_lowerings["cpu"]
+    return {primitive: primitive in special for primitive in (*mlir._lowerings, *special)}
+
+
+def generic_lowering(primitive: Any) -> Any:
+    """JAX's rule for platforms that have none of their own, or else the CPU's."""
+    from jax._src.interpreters import mlir
+
+    special = mlir._platform_specific_lowerings["cpu"]
+    return (mlir._lowerings.get(primitive) or special[primitive]).rule
+
+
+def lower_with_rules(traced: Any, rules: dict[Any, Any]) -> Any:
+    """Lower for the CPU, with these rules in place of the registered ones."""
+    from jax._src.interpreters import mlir
+
+    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules.items()))  # type: ignore[arg-type]
+    return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)

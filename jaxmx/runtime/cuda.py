@@ -51,14 +51,12 @@ class CudaDevice:
             inputs.push_ref(self._view_of(value, slot).ref)
 
     def take(self, value: Any, slot: Slot) -> CudaArray:
-        if isinstance(value, CudaArray):
-            view, host = value._buffer_view(), value._on_host
-            self._residents.pop(id(host), None)
-        else:
-            view = self._view_of(value, slot)
-            self._residents.pop(id(value), None)
-        if not view.get_buffer().allowed_usage() & _OURS:
+        # A jax.Array that was read from a result shares that result's buffer.
+        may_be_shared = id(value) in self._residents
+        view = self._view_of(value, slot)
+        if may_be_shared or not view.get_buffer().allowed_usage() & _OURS:
             view = self._duplicate(view, slot)
+        self._residents.pop(id(value._on_host if isinstance(value, CudaArray) else value), None)
         if isinstance(value, CudaArray | jax.Array):
             value.delete()
         return CudaArray(view, slot, self._download)

@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
+import iree.runtime
 import numpy as np
 
 from tests.cuda.simulator.launch import launch
@@ -18,7 +21,7 @@ LaunchFunction = ctypes.CFUNCTYPE(
     ctypes.c_char_p,
     ctypes.c_char_p,
     ctypes.POINTER(ctypes.c_uint),
-    ctypes.POINTER(ctypes.c_void_p),
+    ctypes.POINTER(ctypes.c_uint64),
 )
 
 
@@ -33,6 +36,7 @@ class Machine(ctypes.Structure):
         ("peak_bytes", ctypes.c_int64),
         ("bytes_uploaded", ctypes.c_int64),
         ("bytes_downloaded", ctypes.c_int64),
+        ("paused", ctypes.c_int64),
         ("launch", LaunchFunction),
     )
 
@@ -76,11 +80,21 @@ class SimulatedGpu:
         machine.capabilities[: len(capabilities)] = capabilities
         machine.driver_version, machine.memory_limit = driver_version, machine.bytes_in_use + memory
         self.reset_counts()
+        load = functools.partial(self.load_module, iree.runtime.VmContext)
         try:
-            yield self
+            with mock.patch.object(iree.runtime, "VmContext", load):
+                yield self
         finally:
             machine.device_count, self.edit = 0, None
             self.raise_errors()
+
+    def load_module(self, make_context, *arguments):
+        """IREE holds the GIL while a module initializes, so those launches are simulated after."""
+        self.machine.paused = 1
+        try:
+            return make_context(*arguments)
+        finally:
+            self.library.resume()
 
     def reset_counts(self):
         self.launches = []
@@ -97,21 +111,20 @@ class SimulatedGpu:
         if errors:
             raise errors[0]
 
-    def argument(self, slot, is_pointer):
+    def argument(self, address, is_pointer):
         if not is_pointer:
-            return ctypes.c_uint32.from_address(slot).value
-        address = ctypes.c_size_t.from_address(slot).value
+            return address & 0xFFFFFFFF
         size = self.library.bytes_after(address)
         if address and not size:
             raise PtxError(f"a kernel's argument, {address:#x}, is not device memory")
         return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8) if size else 0
 
-    def on_launch(self, ptx, name, sizes, slots):
+    def on_launch(self, ptx, name, sizes, values):
         # This runs on IREE's thread, and an exception cannot cross C.
         try:
             ptx, name = (self.edit or str)(ptx.decode()), name.decode()
             kinds = parse_kernel(ptx, name).parameters.values()
-            arguments = [self.argument(slots[i], kind) for i, kind in enumerate(kinds)]
+            arguments = [self.argument(values[i], kind) for i, kind in enumerate(kinds)]
             self.launches.append(launch(ptx, name, arguments, sizes[:3], sizes[3:6], sizes[6]))
         except Exception as error:
             self.errors.append(error)

@@ -136,7 +136,7 @@ COMPARISONS = {
 
 
 @instruction(
-    rf"setp\.(?P<name>{'|'.join(COMPARISONS)})(?P<unordered>u)?(?:\.(?P<combine>and|or))?"
+    rf"setp\.(?P<name>{'|'.join(COMPARISONS)})(?P<unordered>u)?(?:\.(?P<combine>and|or|xor))?"
     rf"(?P<ftz>\.ftz)?\.(?P<kind>{INTEGER}|{FLOAT})"
 )
 def compare(threads, target, a, b, other=None, *, name, unordered, combine, ftz, kind):
@@ -147,5 +147,5 @@ def compare(threads, target, a, b, other=None, *, name, unordered, combine, ftz,
     if unordered:
         result |= COMPARISONS["nan"](a, b)
     if combine:
-        result = getattr(operator, f"{combine}_")(result, threads.read(other, "pred"))
+        result = getattr(np, f"logical_{combine}")(result, threads.read(other, "pred"))
     threads.write(target, result)

@@ -16,6 +16,7 @@ enum {
   OUT_OF_MEMORY = 2,
   NO_DEVICE = 100,
   INVALID_DEVICE = 101,
+  INVALID_CONTEXT = 201,
   NO_BINARY_FOR_GPU = 209,
   NOT_SUPPORTED = 801,
 };
@@ -23,8 +24,8 @@ enum {
 // Shared with driver.py.
 struct {
   int64_t device_count, capabilities[4], driver_version, memory_limit;
-  int64_t device_in_use, bytes_in_use, peak_bytes, bytes_uploaded, bytes_downloaded;
-  void (*launch)(const char *ptx, const char *name, const unsigned *sizes, void **arguments);
+  int64_t device_in_use, bytes_in_use, peak_bytes, bytes_uploaded, bytes_downloaded, paused;
+  void (*launch)(const char *ptx, const char *name, const unsigned *sizes, const uint64_t *arguments);
 } machine;
 
 static struct Region {
@@ -72,17 +73,76 @@ static struct Region rest(const char *pointer) {
 
 size_t bytes_after(const char *pointer) { return rest(pointer).size; }
 
+static __thread void *current_context;
+int cuCtxSetCurrent(void *context) { return current_context = context, SUCCESS; }
+
 static int allocate(void **pointer, size_t size, int on_device) {
+  if (!current_context) return INVALID_CONTEXT;
   if (on_device && machine.bytes_in_use + (int64_t)size > machine.memory_limit) return OUT_OF_MEMORY;
   if (posix_memalign(pointer, 256, size)) return OUT_OF_MEMORY;
   memset(*pointer, 0xFF, size);
   return add_region(*pointer, size, on_device);
 }
 
+// A module is its PTX, and owns its functions.
+struct Function {
+  char *ptx, *name;
+  int shared_limit, arguments;
+  struct Function *next;
+};
+
+// What a stream is given. It is done at once, except that launches need the GIL: while `paused`,
+// a launch and all that follows it wait for `resume`.
+enum { MOST_ARGUMENTS = 128 };
+static struct Work {
+  enum { LAUNCH, COPY, FILL, FREE } kind;
+  char *to, *from, *snapshot;
+  size_t size, width;
+  uint64_t values[MOST_ARGUMENTS];
+  struct Function *function;
+  unsigned sizes[7];
+} *backlog;
+static size_t backlog_count;
+static pthread_mutex_t stream_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void perform(struct Work *w) {
+  switch (w->kind) {
+    case LAUNCH: machine.launch(w->function->ptx, w->function->name, w->sizes, w->values); break;
+    case COPY: memmove(w->to, w->snapshot ? w->snapshot : w->from, w->size), free(w->snapshot); break;
+    case FILL: for (size_t i = 0; i < w->size; i += w->width) memcpy(w->to + i, w->values, w->width); break;
+    case FREE: if (remove_region(w->to) == SUCCESS) free(w->to);
+  }
+}
+
+static int submit(struct Work work) {
+  pthread_mutex_lock(&stream_lock);
+  int waits = backlog_count || (machine.paused && work.kind == LAUNCH);
+  int refused = waits && work.kind == COPY && !rest(work.to).on_device;  // the host would read too soon
+  if (waits && !refused) {
+    if (work.kind == COPY && !rest(work.from).on_device)
+      work.snapshot = memcpy(malloc(work.size), work.from, work.size);
+    backlog = realloc(backlog, (backlog_count + 1) * sizeof *backlog);
+    backlog[backlog_count++] = work;
+  }
+  pthread_mutex_unlock(&stream_lock);
+  if (!waits) perform(&work);
+  return refused ? NOT_SUPPORTED : SUCCESS;
+}
+
+void resume(void) {
+  for (size_t done = 0;; done++) {
+    pthread_mutex_lock(&stream_lock);
+    int finished = done == backlog_count;
+    struct Work work = finished ? (struct Work){0} : backlog[done];
+    if (finished) backlog_count = machine.paused = 0;
+    pthread_mutex_unlock(&stream_lock);
+    if (finished) return;
+    perform(&work);
+  }
+}
+
 static int release(void *pointer) {
-  int status = remove_region(pointer);
-  if (status == SUCCESS) free(pointer);
-  return status;
+  return rest(pointer).start == pointer ? submit((struct Work){FREE, pointer}) : INVALID_VALUE;
 }
 
 int cuMemAlloc(void **pointer, size_t size) { return allocate(pointer, size, 1); }
@@ -105,8 +165,7 @@ int cuMemcpyHtoDAsync(void *to, const void *from, size_t size, void *stream) {
   if (size > rest(to).size) return INVALID_VALUE;
   int direction = rest(to).on_device - rest(from).on_device;
   if (direction) *(direction > 0 ? &machine.bytes_uploaded : &machine.bytes_downloaded) += size;
-  memmove(to, from, size);
-  return SUCCESS;
+  return submit((struct Work){COPY, to, (char *)from, .size = size});
 }
 int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream) {
   return size > rest(from).size ? INVALID_VALUE : cuMemcpyHtoDAsync(to, from, size, stream);
@@ -116,17 +175,10 @@ int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream) {
   int cuMemsetD##bits##Async(uint##bits##_t *to, uint##bits##_t value, size_t count, void *s) { \
     if (count * sizeof value > bytes_after((char *)to) || (uintptr_t)to % sizeof value)         \
       return INVALID_VALUE;                                                                     \
-    while (count--) *to++ = value;                                                              \
-    return SUCCESS;                                                                             \
+    size_t width = sizeof value;                                                                \
+    return submit((struct Work){FILL, (char *)to, .size = count * width, width, {value}});      \
   }
 MEMSET(8) MEMSET(16) MEMSET(32)
-
-// A module is its PTX, and owns its functions.
-struct Function {
-  char *ptx, *name;
-  int shared_limit;
-  struct Function *next;
-};
 
 int cuModuleLoadDataEx(struct Function **module, const char *ptx, unsigned n, void *keys, void *values) {
   const char *target = strstr(ptx, ".target sm_");
@@ -138,8 +190,14 @@ int cuModuleLoadDataEx(struct Function **module, const char *ptx, unsigned n, vo
 }
 
 int cuModuleGetFunction(struct Function **function, struct Function *module, const char *name) {
+  char heading[1024];
+  snprintf(heading, sizeof heading, ".entry %s(", name);
+  const char *text = strstr(module->ptx, heading);
+  int arguments = 0;
+  for (; text && *text != ')'; text++) arguments += !strncmp(text, ".param ", strlen(".param "));
+  if (!text || arguments > MOST_ARGUMENTS) return INVALID_VALUE;
   *function = malloc(sizeof **function);
-  **function = (struct Function){module->ptx, strdup(name), 48 * 1024, module->next};
+  **function = (struct Function){module->ptx, strdup(name), 48 * 1024, arguments, module->next};
   module->next = *function;
   return SUCCESS;
 }
@@ -163,8 +221,9 @@ int cuFuncSetAttribute(struct Function *function, int attribute, int value) {
 int cuLaunchKernel(struct Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
                    unsigned by, unsigned bz, unsigned shared, void *stream, void **arguments, void **extra) {
   if ((int)shared > function->shared_limit) return INVALID_VALUE;
-  machine.launch(function->ptx, function->name, (unsigned[]){gx, gy, gz, bx, by, bz, shared}, arguments);
-  return SUCCESS;
+  struct Work work = {LAUNCH, .function = function, .sizes = {gx, gy, gz, bx, by, bz, shared}};
+  for (int i = 0; i < function->arguments; i++) work.values[i] = *(uint64_t *)arguments[i];
+  return submit(work);
 }
 
 int cuInit(unsigned flags) { return machine.device_count ? SUCCESS : NO_DEVICE; }
@@ -200,14 +259,14 @@ int cuGetErrorName(int error, const char **name) {
 #define NAME(code) case code: *name = "CUDA_ERROR_" #code; return SUCCESS;
   switch (error) {
     NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NO_DEVICE) NAME(INVALID_DEVICE)
-    NAME(NO_BINARY_FOR_GPU) NAME(NOT_SUPPORTED)
+    NAME(INVALID_CONTEXT) NAME(NO_BINARY_FOR_GPU) NAME(NOT_SUPPORTED)
   }
   return INVALID_VALUE;
 }
 int cuGetErrorString(int error, const char **text) { return cuGetErrorName(error, text); }
 
 #define NOTHING_TO_DO(name) int name(void) { return SUCCESS; }
-NOTHING_TO_DO(cuCtxSetCurrent) NOTHING_TO_DO(cuCtxPushCurrent) NOTHING_TO_DO(cuCtxPopCurrent)
+NOTHING_TO_DO(cuCtxPushCurrent) NOTHING_TO_DO(cuCtxPopCurrent)
 NOTHING_TO_DO(cuDevicePrimaryCtxRelease) NOTHING_TO_DO(cuMemPrefetchAsync)
 NOTHING_TO_DO(cuStreamDestroy) NOTHING_TO_DO(cuStreamSynchronize) NOTHING_TO_DO(cuStreamWaitEvent)
 NOTHING_TO_DO(cuEventDestroy) NOTHING_TO_DO(cuEventQuery) NOTHING_TO_DO(cuEventRecord)

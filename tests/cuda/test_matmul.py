@@ -1,0 +1,182 @@
+"""The matmul kernels, simulated."""
+
+import re
+
+import hypothesis
+import hypothesis.strategies as st
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmx
+from jaxmx.formats import FORMATS
+from jaxmx.lowering.kernels.cuda.plan import MMA_COLUMNS, WARP_ROWS, plan_matmul
+from jaxmx.runtime import reference
+from tests.cuda.operands import assert_product, dense, operand, packed, roles, times_transposed
+from tests.cuda.simulator import PtxError
+
+
+def run_products(gpu, pairs, target="sm_86", function=times_transposed):
+    """Check a · bᵀ for each pair of (operand, exact values), all in one module."""
+    products = jaxmx.jit(lambda pairs: [function(a, b) for a, b in pairs], target=target)
+    results = products([(a, b) for (a, _), (b, _) in pairs])
+    gpu.raise_errors()
+    for result, ((_, a), (_, b)) in zip(results, pairs, strict=True):
+        assert_product(result, a, b)
+    own = [launch for launch in gpu.launches if launch.name.startswith("matmul")]
+    assert own
+    assert sum(launch.bank_conflicts for launch in own) == 0
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "f32"])
+def test_each_format_at_each_batch_with_ragged_sizes(gpu, target, kind):
+    random = np.random.default_rng(0)
+    # A row has an odd number of blocks for one target, and an even number for the other.
+    length = {"sm_86": 1227, "sm_89": 1272}[target]
+    weights = operand(random, (139, length), kind)
+    run_products(gpu, [(dense(random, (m, length)), weights) for m in (1, 5, 16, 130)], target)
+    assert roles(gpu).count("streamed") == 3
+    assert roles(gpu).count("tiled") == 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_code_under_every_scale(gpu, name):
+    format = FORMATS[name]
+    scale, code = np.indices((256, 1 << format.element.bits), np.uint8).reshape(2, -1, 1)
+    # One code a row, since 0 × NaN would hide the rest. Its place moves with both.
+    place = (scale.astype(int) + code) % format.block
+    elements = np.where(np.arange(format.block) == place, code, np.uint8(0))
+    with np.errstate(over="ignore"):
+        exact = reference.values(elements, scale, format)
+        value = exact.sum(axis=1).astype(np.float32)
+    x = np.float32([[2.0**-20], [2.0**40]]) * np.arange(1, format.block + 1, dtype=np.float32)
+
+    weights = jaxmx.MXTensor.from_parts(elements, scale, name)
+    result = np.asarray(jaxmx.jit(times_transposed, target="sm_86")(x, weights))
+
+    with np.errstate(over="ignore"):
+        expected = x[:, place[:, 0]] * value
+    may_flush = (np.abs(value) < 2.0**-126) | (np.abs(expected) < 2.0**-110)
+    np.testing.assert_array_equal(result[~may_flush], expected[~may_flush])
+    assert (np.abs(result[may_flush] - expected[may_flush]) <= np.abs(expected[may_flush])).all()
+    if format.scale == "e8m0" and format.element.largest >= 2:
+        assert not may_flush[1, scale[:, 0] == 0].all()
+
+
+def test_batches_and_packed_operands_on_either_side(gpu):
+    random = np.random.default_rng(1)
+    cases = [
+        (("mxfp4", 40), ("bf16", 3)),
+        (("bf16", 45), ("mxfp6_e2m3", 7)),
+        (("mxfp8_e4m3", 20), ("nvfp4", 50)),
+        (("mxint8", 50), ("mxfp4", 9)),
+        (("bf16", 70), ("f32", 18)),
+        (("bf16", 2), ("bf16", 33)),
+    ]
+    run_products(
+        gpu, [[operand(random, (3, rows, 72), kind) for kind, rows in case] for case in cases]
+    )
+
+
+def test_dense_operands_stored_transposed(gpu):
+    random = np.random.default_rng(2)
+    cases = [(("f32", 3), ("bf16", 41)), (("bf16", 37), ("f32", 50)), (("f32", 50), ("bf16", 9))]
+    pairs = [[operand(random, (2, rows, 77), kind) for kind, rows in case] for case in cases]
+    stored = [
+        [(np.ascontiguousarray(x.swapaxes(1, 2)), exact) for x, exact in pair] for pair in pairs
+    ]
+    run_products(
+        gpu, stored, function=lambda a, b: jaxmx.dot_general(a, b, (((1,), (1,)), ((0,), (0,))))
+    )
+    assert all(re.match(r"matmul_\w+T_\w+T_", launch.name) for launch in gpu.launches)
+
+
+def test_a_long_sum_with_few_rows_is_split_among_blocks(gpu):
+    random = np.random.default_rng(3)
+    weights = packed(random, (2, 40, 9000), "mxfp4")
+    others = [
+        dense(random, (2, 1, 9000)),
+        dense(random, (2, 12, 9000)),
+        packed(random, (2, 20, 9000), "mxint8"),
+    ]
+    run_products(gpu, [(other, weights) for other in others])
+    assert roles(gpu).count("add") == 3
+
+
+def test_the_tiles_of_large_grids(gpu):
+    random = np.random.default_rng(4)
+    assert plan_matmul(1, 8200, 9, 520, 32).row_warps == 2
+    assert plan_matmul(256, 40, 130, 40, 8).column_tiles > 8
+    run_products(
+        gpu,
+        [
+            (dense(random, (9, 520)), packed(random, (8200, 520), "mxfp4")),
+            (dense(random, (256, 130, 40)), packed(random, (256, 40, 40), "mxint8")),
+        ],
+    )
+
+
+def test_the_smallest_problems(gpu):
+    random = np.random.default_rng(5)
+    cases = [((1, 1), "mxfp6_e3m2", 1), ((17, 1), "f32", 18), ((17, 3), "nvfp4", 1)]
+    pairs = [(dense(random, x), operand(random, (n, x[1]), kind)) for x, kind, n in cases]
+    run_products(gpu, pairs, "sm_80")
+
+
+def test_operands_that_start_off_a_vector_boundary(gpu):
+    (a, a_exact), (b, b_exact) = (dense(np.random.default_rng(n), 1 + n * 64) for n in (2, 40))
+
+    @jaxmx.jit(target="sm_86")
+    def product(a, b):
+        # As results too, these must be computed whole, and IREE passes the slices as offsets.
+        whole = -a, -b.astype(jnp.bfloat16)
+        return times_transposed(*(x[1:].reshape(-1, 64) for x in whole)), whole
+
+    result, _ = product(a, b)
+    assert_product(result, a_exact[1:].reshape(-1, 64), b_exact[1:].reshape(-1, 64))
+    assert any(pointer % 16 for launch in gpu.launches for pointer in launch.pointers)
+
+
+def test_the_factor_comes_after_the_sum(gpu):
+    # Each weight is 2^127 × 2^10, beyond f32, but the product is not.
+    elements, scales = np.full((1, 32), 2, np.uint8), np.full((1, 1), 254, np.uint8)
+    weights = jaxmx.MXTensor.from_parts(elements, scales, "mxfp4", factor=1024.0)
+    x = np.full((1, 32), 2.0**-100, np.float32)
+    assert np.asarray(jaxmx.jit(times_transposed, target="sm_86")(x, weights)) == 2.0**42
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(
+    *[st.integers(1, top) for top in (300, 70000, 5000, 70000)], st.sampled_from([8, 16, 32])
+)
+def test_a_plan_covers_its_problem_within_the_limits_of_a_block(
+    batch, rows, columns, length, piece
+):
+    plan = plan_matmul(batch, rows, columns, length, piece)
+    _, splits, row_blocks, column_blocks = plan.grid
+    assert row_blocks * plan.row_warps * WARP_ROWS >= rows
+    assert column_blocks * plan.column_tiles * MMA_COLUMNS >= columns
+    assert plan.steps * 4 * piece >= length > (splits - 1) * (plan.steps // splits) * 4 * piece
+    assert plan.threads <= 256
+    assert plan.column_tiles * plan.pairs * 128 <= 16 * 1024
+
+
+@pytest.mark.parametrize(
+    ("batch", "old", "new", "message"),
+    [
+        (40, r"bar\.sync\s+0;", "", "race"),
+        (1, r"bar\.sync\s+0;", "", "race"),
+        (40, r"cp\.async\.wait_group 1", "cp.async.wait_group 2", "before a wait"),
+        (40, r"@%p\d+ (st\.global)", r"\1", "out of bounds"),
+        (1, r"(no_allocate\.v4.*)\+0\]", r"\1+4]", "misaligned|out of bounds"),
+        (1, r"fma\.rn\.bf16x2", "fma.rn.relu.bf16x2", "unknown instruction"),
+        (1, r"cvt\.rn\.bf16x2\.f32 (\S+) (\S+), (\S+);", r"cvt.rn.bf16x2.f32 \1 \3, \2;", None),
+    ],
+)
+def test_a_kernel_that_is_broken_on_purpose_is_caught(gpu, batch, old, new, message):
+    random = np.random.default_rng(6)
+    pairs = [(dense(random, (batch, 640)), packed(random, (50, 640), "mxfp4"))]
+    run_products(gpu, pairs)
+    gpu.edit = lambda ptx: re.sub(old, new, ptx)
+    with pytest.raises(PtxError if message else AssertionError, match=message):
+        run_products(gpu, pairs)
