@@ -72,3 +72,14 @@ def lower_with_rules(traced: Any, rules: dict[Any, Any]) -> Any:
 
     parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules.items()))  # type: ignore[arg-type]
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Have `jax.distributed`'s CPU collectives listen on `address`, and not on the host's name."""
+    from jax._src import distributed, xla_bridge
+
+    def make_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+        return xla_bridge.make_cpu_client(gloo)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
