@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from jax.extend.core.primitives import closed_call_p
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
+_CALLS = ("jit", closed_call_p.name, "remat2", "custom_jvp_call", "custom_vjp_call", "composite")
 
 
 def is_dynamic(leaf: Any) -> bool:
@@ -57,6 +58,21 @@ def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from all_equations(inner)
+
+
+def called_jaxpr(equation: JaxprEqn) -> Any:
+    """The open or closed jaxpr that an equation amounts to calling, or None."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    return equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+
+
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "ft_in" in equation.params:  # newer JAX
+        constants, carry, _ = equation.params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return equation.params["num_consts"], equation.params["num_carry"]
 
 
 def map_jaxprs(
@@ -147,3 +163,11 @@ def inline(function: Callable[..., Any], operands: Sequence[Any], like: JaxprEqn
         e.replace(invars=rename(e.invars), outvars=rename(e.outvars), source_info=like.source_info)
         for e in body.eqns
     ]
+
+
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "ft_in" in equation.params:  # newer JAX
+        constants, carry, _ = equation.params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return equation.params["num_consts"], equation.params["num_carry"]

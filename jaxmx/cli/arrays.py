@@ -13,11 +13,11 @@ from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, quoted
 from jaxmx.errors import JaxmxFileExistsError, JaxmxOSError, JaxmxValueError
 from jaxmx.files import replacing
 from jaxmx.literals import format_float, parse_float
-from jaxmx.runtime.exports.signature import MLIR_TYPES, convert, spell
+from jaxmx.runtime.exports.signature import TYPE_NAMES, convert, spell
 
 _DTYPES = {
-    **{name: name for name in MLIR_TYPES},
-    **{short: name for name, short in MLIR_TYPES.items()},
+    **{name: name for name in TYPE_NAMES},
+    **{short: name for name, short in TYPE_NAMES.items()},
     **{f"si{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
@@ -36,7 +36,7 @@ def parse_type(text: str) -> jax.ShapeDtypeStruct:
     if not match or match[2] not in _DTYPES:
         raise JaxmxValueError(
             f"the input {quoted(text)} is neither @FILE.npy nor fixed sizes and a type, as in "
-            f"128x784xf32; the types are {', '.join(MLIR_TYPES.values())}"
+            f"128x784xf32; the types are {', '.join(TYPE_NAMES.values())}"
         )
     shape = tuple(map(int, match[1].split("x")[:-1]))
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
@@ -74,7 +74,7 @@ def _kind(dtype: np.dtype) -> str:
 def _float_view(dtype: np.dtype) -> tuple[str, np.dtype]:
     """The MLIR type of a float, or of half a complex number, and an integer of its width."""
     real = jnp.finfo(dtype).dtype
-    return MLIR_TYPES[real.name], np.dtype(f"u{real.itemsize}")
+    return TYPE_NAMES[real.name], np.dtype(f"u{real.itemsize}")
 
 
 def _parse_values(words: list[str], dtype: np.dtype, what: str) -> np.ndarray:
@@ -89,7 +89,7 @@ def _parse_values(words: list[str], dtype: np.dtype, what: str) -> np.ndarray:
             values.append(np.array(value, dtype))
         except (KeyError, ValueError, OverflowError):
             raise JaxmxValueError(
-                f"{what} has {quoted(word)}, which is no {MLIR_TYPES[dtype.name]}"
+                f"{what} has {quoted(word)}, which is no {TYPE_NAMES[dtype.name]}"
             ) from None
     return np.array(values, dtype)
 
@@ -116,7 +116,7 @@ def read_npy(path: Path) -> np.ndarray:
         raise JaxmxValueError(
             f"cannot read {path}: it is truncated, damaged or pickled ({quoted(str(error))})"
         ) from error
-    if array.dtype.name not in MLIR_TYPES:
+    if array.dtype.name not in TYPE_NAMES:
         raise JaxmxValueError(
             f"cannot read {path}: a module takes no {quoted(array.dtype.str)}; save plain numbers, "
             "and bfloat16 as float32"

@@ -16,6 +16,7 @@ from jaxmx.cli.inspect import native_commands
 from jaxmx.cli.model_source import import_function, reporting
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import FORMATS
+from jaxmx.lowering.closures import lift_closures
 from jaxmx.lowering.targets import CPU_LEVELS, TARGETS
 from jaxmx.models.autocast import autocast
 from jaxmx.models.quantize_params import quantize_params
@@ -125,6 +126,7 @@ def _nest(flat: dict[str, Any]) -> dict[str, Any]:
 def _lift_closed_over(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
     """A function that takes the arrays that `fn` closes over as its first argument, and those."""
     closed, _, rebuild = jaxprs.trace(fn, args, {})
+    closed = lift_closures(closed)
 
     def lifted(params: Any, *inputs: Any) -> Any:
         return rebuild(jax.core.eval_jaxpr(closed.jaxpr, params["captured"], *inputs))

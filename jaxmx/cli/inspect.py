@@ -46,7 +46,7 @@ def native_commands(path: Path, manifest: Manifest) -> Iterator[str]:
             words.append(f"--module={path / f'{target}.vmfb'}")
             words += [f"--parameters={SCOPE}={path / PARAMETERS}"] * bool(manifest.parameters)
             words.append(f"--function={name}")
-            words += [f"--input={spell(buffer)}=0" for buffer in buffers_of(entry.inputs)]
+            words += [f"--input={spell(buffer)}" for buffer in buffers_of(entry.inputs)]
             yield shlex.join(words)
 
 

@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmx import jaxprs
 from jaxmx.canonicalize import canonicalize_jaxpr
-from jaxmx.lowering import calls, portable
+from jaxmx.lowering import calls, donation, portable
+from jaxmx.lowering.closures import is_buffer, lift_closures
+from jaxmx.lowering.workarounds import lower_for_iree
 
-# A closed-over NumPy array up to this size is part of the program, as a number is.
-LARGEST_CONSTANT_BYTES = 256
+# JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
+source_info_util.register_exclusion(f"{Path(jaxprs.__file__).parent}{os.sep}")
 
 
 def is_key(value: Any) -> bool:
@@ -35,16 +39,17 @@ class Program:
 
     jaxpr: ClosedJaxpr
     captured: list[jax.Array]
-    # Each result that is written over a donated argument, and that argument.
-    aliases: dict[int, int]
+    # Each result that stands in for a donated argument.
+    aliases: dict[int, donation.Alias]
+    x64: bool  # as it was when the function was traced
 
     @classmethod
     def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
-        closed = canonicalize_jaxpr(closed)
+        closed = canonicalize_jaxpr(lift_closures(closed))
         captured = {
             place: const if isinstance(const, jax.Array) else jnp.array(const)
             for place, const in enumerate(closed.consts)
-            if isinstance(const, jax.Array) or np.asarray(const).nbytes > LARGEST_CONSTANT_BYTES
+            if is_buffer(const)
         }
         count = len(closed.in_avals)
 
@@ -55,7 +60,8 @@ class Program:
 
         avals = [*closed.in_avals, *map(jax.typeof, captured.values())]
         flat = jax.make_jaxpr(main)(*map(jaxprs.bare, avals))
-        return cls(flat, list(captured.values()), _pair_donations(flat, donated))
+        aliases = donation.plan(flat, donated)
+        return cls(flat, list(captured.values()), aliases, jax.config.jax_enable_x64)
 
     @property
     def inputs(self) -> list[Any]:
@@ -72,6 +78,10 @@ class Program:
 
     def lower(self, *, kernels: bool) -> jax.stages.Lowered:
         """StableHLO with custom calls for the kernels, or portable StableHLO without."""
+        with jax.enable_x64(self.x64), jax.set_mesh(None):
+            return lower_for_iree(self._trace(kernels))
+
+    def _trace(self, kernels: bool) -> jax.stages.Traced:
         choose = calls.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
         closed = jaxprs.substitute(self.jaxpr, choose)
 
@@ -83,27 +93,13 @@ class Program:
             outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
             return [jax.random.key_data(y) if is_key(jax.typeof(y)) else y for y in outputs]
 
-        traced = jax.jit(main, keep_unused=True).trace(*map(as_buffer, self.inputs))
-        return traced.lower(lowering_platforms=("cpu",))
+        return jax.jit(main, keep_unused=True).trace(*map(as_buffer, self.inputs))
 
 
 def key_implementation(aval: Any) -> Any:
     found = []
     jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), jaxprs.bare(aval))
     return found[0]
-
-
-def _pair_donations(closed: ClosedJaxpr, donated: Sequence[int]) -> dict[int, int]:
-    """Give each donated argument the first free result of its shape and type."""
-    free: dict[Any, list[int]] = {}
-    for place, aval in reversed(list(enumerate(closed.out_avals))):
-        free.setdefault((aval.shape, aval.dtype), []).append(place)  # type: ignore[attr-defined]
-    aliases = {}
-    for argument in donated:
-        aval: Any = closed.in_avals[argument]
-        if (results := free.get((aval.shape, aval.dtype))) and aval.size and not is_key(aval):
-            aliases[results.pop()] = argument
-    return aliases
 
 
 def _work(equation: JaxprEqn) -> float:

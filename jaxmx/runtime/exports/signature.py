@@ -16,21 +16,21 @@ from jaxmx.formats import FORMATS
 from jaxmx.lowering.program import is_key, key_implementation
 from jaxmx.tensor import MXTensor, is_mx
 
-# Each dtype that crosses a module's boundary, as MLIR and IREE's tools spell it.
-MLIR_TYPES = {
+# Each dtype that crosses a module's boundary, as IREE's tools spell it.
+TYPE_NAMES = {
     "bool": "i1",
     "bfloat16": "bf16",
     **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
-    **{f"complex{bits}": f"complex<f{bits // 2}>" for bits in (64, 128)},
+    **{f"complex{bits}": f"cf{bits}" for bits in (64, 128)},
 }
 _KEY_TYPES = {f"key<{name}>": name for name in ("threefry2x32", "rbg", "unsafe_rbg")}
 
 
 def spell(buffer: Any) -> str:
     """A buffer's shape and type as IREE's tools write them: 128x784xf32."""
-    return "x".join([*map(str, buffer.shape), MLIR_TYPES[buffer.dtype.name]])
+    return "x".join([*map(str, buffer.shape), TYPE_NAMES[buffer.dtype.name]])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tensor:
     axis: int = -1  # of a format's blocks, counted from the end
 
     def __post_init__(self) -> None:
-        if not any(self.type in known for known in (MLIR_TYPES, FORMATS, _KEY_TYPES)):
+        if not any(self.type in known for known in (TYPE_NAMES, FORMATS, _KEY_TYPES)):
             raise JaxmxTypeError(
                 f"{quoted(self.name)} is of type {quoted(self.type)}, which a compiled module "
                 "cannot take or give; cast it, or pass its bits as uint8"

@@ -79,4 +79,5 @@ def _dict_of(keys: list[Any]) -> Any:
 
 
 def _named_tuple_of(fields: list[Any]) -> Any:
-    return collections.namedtuple("Result", fields, rename=True)._make
+    kind: Any = collections.namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+    return kind._make

@@ -1,0 +1,101 @@
+"""Lifting what an inner `jax.jit` closed over up to the whole function's constants.
+
+JAX keeps such an array inside the inner call, where lowering would write it into the MLIR text.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from jaxmx import jaxprs
+
+# A closed-over NumPy array up to this size is part of the program, as a number is.
+LARGEST_CONSTANT_BYTES = 256
+
+_CALLS = ("jit", "closed_call", "call", "remat2", "custom_jvp_call", "custom_vjp_call")
+
+
+def is_buffer(const: Any) -> bool:
+    return isinstance(const, jax.Array) or np.asarray(const).nbytes > LARGEST_CONSTANT_BYTES
+
+
+def lift_closures(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Inline the calls that hold buffers. The result is for compiling, not for differentiating."""
+    lifter = _Lifter()
+    if not any(map(lifter.holds_buffers, closed.eqns)):
+        return closed
+    run = functools.partial(lifter.run, closed)
+    return jax.make_jaxpr(run)(list(map(jaxprs.bare, closed.in_avals)))
+
+
+class _Lifter:
+    def __init__(self) -> None:
+        self._verdicts: dict[int, bool] = {}
+
+    def holds_buffers(self, equation: JaxprEqn) -> bool:
+        for body in _bodies(equation):
+            if id(body) not in self._verdicts:
+                is_own = any(map(is_buffer, getattr(body, "consts", ())))
+                self._verdicts[id(body)] = is_own or any(map(self.holds_buffers, body.eqns))
+        return any(self._verdicts[id(body)] for body in _bodies(equation))
+
+    def run(self, body: Any, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = getattr(body, "jaxpr", body)
+        values = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        for equation in jaxpr.eqns:
+            with source_info_util.user_context(equation.source_info.traceback):
+                results = self._apply(equation, read(equation.invars))
+            values.update(zip(equation.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    def _apply(self, equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        primitive, params = equation.primitive, equation.params
+        name = primitive.name if self.holds_buffers(equation) else None
+        if name in _CALLS:
+            return self.run(next(_bodies(equation)), inputs)
+        # Traced again, a loop or a branch takes what its body closes over as operands.
+        if name == "cond" and not params.get("branches_platforms"):
+            branches = [functools.partial(self.run, branch) for branch in params["branches"]]
+            return lax.switch(inputs[0], branches, inputs[1:])
+        if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
+            middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            return lax.while_loop(
+                lambda carry: self.run(params["cond_jaxpr"], inputs[:middle] + carry)[0],
+                lambda carry: self.run(params["body_jaxpr"], inputs[middle:end] + carry),
+                inputs[end:],
+            )
+        if name == "scan":
+            return self._scan(equation, inputs)
+        with equation.ctx.manager:
+            results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+        return results if primitive.multiple_results else [results]
+
+    def _scan(self, equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        params, (constants, carried) = equation.params, jaxprs.scan_counts(equation)
+
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.run(params["jaxpr"], inputs[:constants] + carry + slices)
+            return results[:carried], results[carried:]
+
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        end = constants + carried
+        carry, stacked = lax.scan(step, inputs[constants:end], inputs[end:], **options)
+        return carry + stacked
+
+
+def _bodies(equation: JaxprEqn) -> Iterator[Any]:
+    for value in equation.params.values():
+        for item in value if isinstance(value, tuple) else [value]:
+            if isinstance(item, Jaxpr | ClosedJaxpr):
+                yield item
