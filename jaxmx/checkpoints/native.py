@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -85,7 +86,8 @@ def write(path: Path, entries: list[Entry], metadata: Mapping[str, Any]) -> None
 def _describe(entry: Entry) -> dict[str, Any]:
     """What safetensors' own header cannot say about a tensor."""
     if entry.format:
-        return {"format": entry.format.name, "shape": entry.shape, "axis": entry.axis}
+        fields = {"format": entry.format.name, "shape": entry.shape, "axis": entry.axis}
+        return fields if entry.dtype == F32 else {**fields, "dtype": entry.dtype.name}
     if entry.key_impl:
         return {"key": entry.key_impl}
     return {} if entry.dtype in DTYPE_NAMES else {"dtype": entry.dtype.name}
@@ -139,10 +141,13 @@ def _restore(name: str, fields: dict[str, Any], stored: dict[str, Entry]) -> Ent
         shape, axis = tuple(fields["shape"]), fields["axis"]
         if any(type(number) is not int for number in (*shape, axis)) or axis >= 0:
             raise TypeError(f"the shape or the axis of {name} is invalid")
+        dtype = _number_type(fields.get("dtype", "float32"))
+        if not jax.dtypes.issubdtype(dtype, np.floating):
+            raise TypeError(f"{name} is quantized, and cannot stand for {dtype}")
         entry = Entry(
             name,
             shape,
-            F32,
+            dtype,
             sum(array.nbytes for array in arrays),
             lambda: Parts(*(array.read() for array in arrays)),
             get_format(fields["format"]),

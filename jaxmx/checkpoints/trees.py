@@ -81,7 +81,7 @@ def _to_entry(name: str, leaf: Any) -> Entry:
             return Parts(np.asarray(leaf.codes), np.asarray(leaf.scales), factor)
 
         format = get_format(leaf.format)
-        return Entry(name, leaf.shape, F32, leaf.nbytes, read_parts, format, leaf.axis)
+        return Entry(name, leaf.shape, leaf.dtype, leaf.nbytes, read_parts, format, leaf.axis)
 
     key_impl = None
     if _is_key(leaf):
@@ -135,7 +135,7 @@ def _load(entry: Entry, like: Any = None) -> Any:
     if entry.format:
         leaves = (data.codes, data.scales, data.factor.view(np.uint32))
         padding = -entry.shape[entry.axis] % entry.format.block
-        data = MXTensor(*leaves, entry.format.name, entry.axis, padding)
+        data = MXTensor(*leaves, entry.format.name, entry.axis, padding, entry.dtype.name)
     # Without x64, device_put would cut 64-bit values down to 32.
     with jax.enable_x64(True):
         value = jax.device_put(data, may_alias=True)

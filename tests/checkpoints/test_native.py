@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import tracemalloc
@@ -260,3 +261,12 @@ def test_loading_neither_compiles_nor_copies(path, caplog):
     assert not caplog.records
     # NumPy's memory is traced and XLA's is not, so what is still held is what JAX uses in place.
     assert loaded["big"].nbytes <= held <= peak < 1.1 * loaded["big"].nbytes
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_tensor_keeps_the_type_that_it_stands_for(tmp_path, dtype):
+    t = dataclasses.replace(jaxmx.quantize(np.ones((2, 32)), "mxfp4"), dtype_name=dtype)
+    jaxmx.save_checkpoint(tmp_path / "model.safetensors", {"w": t})
+    loaded = jaxmx.load_checkpoint(tmp_path / "model.safetensors")["w"]
+    assert loaded.dtype == jnp.dtype(dtype)
+    assert jax.tree.structure(loaded) == jax.tree.structure(t)
