@@ -14,47 +14,35 @@ import numpy as np
 from jaxmx import array_codec
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import Format
-from jaxmx.models.contraction import as_matrices
+from jaxmx.models.contraction import Sides, as_matrices, as_numbers
 from jaxmx.models.interpreter import Interpreter
 from jaxmx.models.model import Model, split_arrays
-from jaxmx.models.packed import STATIC, Packed
-from jaxmx.primitives.dot_general import Side
+from jaxmx.models.packed import Packed
 from jaxmx.tensor import MXTensor
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe(Packed):
-    """An exact weight that travels as a packed one does, and reports what it meets.
+    """An exact weight that travels as a packed one does.
 
     In place of codes its tensor holds the f32 values, and in place of scales the number of each
     block, so that after any scan, slice or gather a matmul still knows which rows it has.
     """
 
-    record: Any = dataclasses.field(default=None, metadata=STATIC)
-
     def values(self) -> jax.Array:
         t = self.tensor
         return jnp.moveaxis(t.codes[..., : t.shape[t.axis]] * t.factor[..., None], -1, t.axis)
-
-    def operand(self, side: Side, other: Any, other_side: Side) -> Any:
-        first_blocks = jnp.expand_dims(self.tensor.scales[..., 0], self.tensor.axis)
-        other = other.values() if isinstance(other, Packed) else other.astype(jnp.float32)
-        jax.debug.callback(
-            functools.partial(self.record, self.name),
-            as_matrices(first_blocks, side)[..., 0],
-            as_matrices(other, other_side),
-        )
-        return self.values()
 
 
 class Calibration:
     """Sums xᵀx over the inputs x that each set of a weight's rows is multiplied by."""
 
     def __init__(
-        self, fn: Callable[..., Any], params: Any, blockings: Mapping[str, tuple[Format, int]]
+        self, fn: Callable[..., Any], params: Any, probes: Mapping[str, tuple[str, Format, int]]
     ) -> None:
-        self._fn, self._blockings = fn, blockings
+        """`probes` gives, by leaf, the name to sum under, the format and the block axis."""
+        self._fn, self._probes = fn, probes
         self._arrays, self._rebuild = split_arrays(params)
         # By leaf, then by the numbers of the rows' first blocks and the length that is contracted.
         self._sums: dict[str, dict[tuple[bytes, int], np.ndarray]] = {}
@@ -71,11 +59,24 @@ class Calibration:
         model = Model(self._fn, (self._rebuild(params), *static[-1].value(arrays)))
         inputs = list(model.inputs)
         for place, name in enumerate(model.names):
-            if name in self._blockings:
-                inputs[place] = self._probe(name, inputs[place], *self._blockings[name])
-        model.run(Interpreter(), inputs)
+            if name in self._probes:
+                inputs[place] = self._probe(inputs[place], *self._probes[name])
+        model.run(Interpreter(dot=self._dot), inputs)
 
-    def _probe(self, name: str, weight: jax.Array, format: Format, axis: int) -> Probe:
+    def _dot(self, operands: Sequence[Any], sides: Sides) -> jax.Array:
+        """An f32 dot that sends what each probe meets to the host."""
+        a, b = (x.values() if isinstance(x, Packed) else x.astype(jnp.float32) for x in operands)
+        for x, side, other, other_side in zip(operands, sides, (b, a), sides[::-1], strict=True):
+            if isinstance(x, Probe):
+                first_blocks = jnp.expand_dims(x.tensor.scales[..., 0], x.tensor.axis)
+                jax.debug.callback(
+                    functools.partial(self._record, x.name),
+                    as_matrices(first_blocks, side)[..., 0],
+                    as_matrices(other, other_side),
+                )
+        return jax.lax.dot_general(a, b, as_numbers(sides))
+
+    def _probe(self, weight: jax.Array, name: str, format: Format, axis: int) -> Probe:
         blocks = array_codec.in_blocks(jnp.moveaxis(weight, axis, -1).astype(jnp.float32), format)
         rows = blocks.shape[:-2]
         tensor = MXTensor(
@@ -86,7 +87,7 @@ class Calibration:
             axis,
             -weight.shape[axis] % format.block,
         )
-        return Probe(tensor, name, (weight.dtype,), record=self._record)
+        return Probe(tensor, name, (weight.dtype,))
 
     def _record(self, name: str, first_blocks: Any, inputs: Any) -> None:
         with self._lock, np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """The one matmul for packed values, however many axes it contracts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jaxmx.models.packed import Packed
 from jaxmx.primitives.dot_general import Side, dot_general
 
 Sides = tuple[Side, Side]
+Dot = Callable[[Sequence[Any], Sides], jax.Array]
 
 
 def as_sides(dimension_numbers: Any) -> Sides:
@@ -17,7 +18,17 @@ def as_sides(dimension_numbers: Any) -> Sides:
     return lhs, rhs
 
 
-def contract(operands: Sequence[Any], sides: Sides) -> jax.Array:
+def as_numbers(sides: Sides) -> Any:
+    return tuple(side.contracted for side in sides), tuple(side.batch for side in sides)
+
+
+def packed_dot(operands: Sequence[Any], sides: Sides) -> jax.Array:
+    """`dot_general`, where the sides number a packed operand's axes as its tensor does."""
+    a, b = (x.tensor if isinstance(x, Packed) else x for x in operands)
+    return dot_general(a, b, as_numbers(sides))
+
+
+def contract(operands: Sequence[Any], sides: Sides, dot: Dot = packed_dot) -> jax.Array:
     """A dot in f32. A packed operand's block axis must be contracted, and two must be `in_step`."""
     (a, b), (lhs, rhs) = operands, sides
     summed = range(0)
@@ -27,11 +38,7 @@ def contract(operands: Sequence[Any], sides: Sides) -> jax.Array:
         else:
             lhs, b, rhs = _onto_block_axis(a, lhs, b, rhs)
         summed = range(len(sides[0].batch), len(lhs.batch))
-    result = dot_general(
-        a.operand(lhs, b, rhs) if isinstance(a, Packed) else a,
-        b.operand(rhs, a, lhs) if isinstance(b, Packed) else b,
-        ((lhs.contracted, rhs.contracted), (lhs.batch, rhs.batch)),
-    )
+    result = dot((a, b), (lhs, rhs))
     return result.sum(tuple(summed)) if summed else result
 
 

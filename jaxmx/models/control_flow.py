@@ -11,9 +11,10 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmx import jaxprs
+from jaxmx.models.contraction import as_numbers
 from jaxmx.models.interpreter import Interpreter, rule_for
 from jaxmx.models.packed import Packed, is_packed
-from jaxmx.models.sources import Source, body_of, in_loop, open_jaxpr, scan_counts
+from jaxmx.models.sources import Source, body_of, in_loop, open_jaxpr
 from jaxmx.primitives.dot_general import dot_general_p
 
 
@@ -66,7 +67,7 @@ def _counting_own_dots(policy: Callable[..., Any]) -> Callable[..., Any]:
     def adapted(primitive: Any, *avals: Any, **params: Any) -> Any:
         if primitive is not dot_general_p:
             return policy(primitive, *avals, **params)
-        numbers = tuple(zip(params["lhs"][:2], params["rhs"][:2], strict=True))
+        numbers = as_numbers((params["lhs"], params["rhs"]))
         return policy(lax.dot_general_p, avals[0], avals[-1], dimension_numbers=numbers)
 
     return adapted
@@ -98,7 +99,7 @@ def _settled(run: Interpreter, body: Any, first: int, carry: Sequence[Any]) -> l
 @rule_for("scan")
 def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     params, body = equation.params, equation.params["jaxpr"]
-    constants, carried = scan_counts(equation)
+    constants, carried = jaxprs.scan_counts(equation)
     end = constants + carried
     sources = in_loop(body, sources, slice(constants, end))
     stacks = [
@@ -180,5 +181,5 @@ def _sharded(run: Interpreter, value: Any, spec: PartitionSpec, mesh: Any) -> tu
         shards, tensor = math.prod(mesh.shape[name] for name in names), value.tensor
         if not names or not (tensor.padding or tensor.scales.shape[-1] % shards):
             specs = jax.tree.leaves(tensor.partition_spec(spec))
-            return value, jax.tree.structure(value).unflatten(specs)
+            return value, jax.tree.unflatten(jax.tree.structure(value), specs)
     return run.decode(value, "shard_map breaks up its blocks"), spec

@@ -28,7 +28,7 @@ def _interpret(
 ) -> Any:
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*map(abstract, inputs))
     results = run(jaxpr, inputs, [DATA] * len(inputs) if sources is None else sources)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _varying(equation: JaxprEqn, inputs: Sequence[Any], places: list[int]) -> Callable[..., Any]:
@@ -87,7 +87,8 @@ def _custom_vjp(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources
 
         def backward(residuals: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
             def original(*values: Any) -> Any:
-                return structure.unflatten(values[: len(residuals)])(list(values[len(residuals) :]))
+                pullback = jax.tree.unflatten(structure, values[: len(residuals)])
+                return pullback(list(values[len(residuals) :]))
 
             plain = Interpreter()
             gradients = _interpret(plain, original, [*residuals, *map(_instantiated, cotangents)])

@@ -134,7 +134,7 @@ def _multiply(
             run.uses.update(Use(name, "dense", lengths=lengths) for name in source.matrices)
     chosen = run.policy and run.policy.choose(operands, sources)
     if not chosen or not sides[0].contracted:
-        return contract(operands, sides)
+        return contract(operands, sides, run.dot)
     # Blocks follow those of a packed operand, or else the weight's last contracted axis.
     lead = max((0, 1), key=lambda i: (is_packed(operands[i]), sources[i].is_weight, i))
     axes = sides[lead].contracted

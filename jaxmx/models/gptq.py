@@ -95,7 +95,7 @@ def _search(
             return better(best, (OPS.block_sum(miss * miss * importance), scale)), None
 
         unbeaten = (jnp.full_like(amax, jnp.inf), start)
-        (error, scale), _ = lax.scan(try_step, unbeaten, np.array(steps, np.int32))
+        (error, scale), _ = lax.scan(try_step, unbeaten, jnp.array(steps, jnp.int32))
         return error.sum(axis=1, keepdims=True), scale, factor
 
     ones = jnp.ones((len(w), 1, 1), jnp.float32)

@@ -11,6 +11,7 @@ from jax.extend import core, source_info_util
 
 from jaxmx import jaxprs
 from jaxmx.models import views
+from jaxmx.models.contraction import Dot, packed_dot
 from jaxmx.models.packed import is_packed
 from jaxmx.models.policy import Policy
 from jaxmx.models.sources import DATA, DOTS, Source, Sources, is_matrix, join, open_jaxpr
@@ -49,8 +50,8 @@ def bind(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 class Interpreter:
     """Runs jaxprs with their matmuls replaced, and notes in `uses` what became of each leaf."""
 
-    def __init__(self, policy: Policy | None = None) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy | None = None, dot: Dot = packed_dot) -> None:
+        self.policy, self.dot = policy, dot
         self.uses: set[Use] = set()
         self.jitted = functools.lru_cache(maxsize=256)(self._jitted)
 
@@ -118,7 +119,9 @@ class Interpreter:
 
 
 def _is_constant(value: Any) -> bool:
-    return isinstance(value, bool | int | float | complex | np.ndarray | np.generic)
+    if isinstance(value, np.ndarray):
+        return value.dtype != jax.dtypes.float0
+    return isinstance(value, bool | int | float | complex | np.generic)
 
 
 def _has_matmul(equation: core.JaxprEqn) -> bool:

@@ -21,14 +21,20 @@ def is_array(leaf: Any) -> bool:
     return is_mx(leaf) or (jaxprs.is_dynamic(leaf) and not is_number)
 
 
+def _is_array_like(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.Array) and hasattr(leaf, "__jax_array__")
+
+
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """A tree's arrays and MXTensors, and a function that rebuilds the tree around others."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_mx)
     static = {place: leaf for place, leaf in enumerate(leaves) if not is_array(leaf)}
+    places = range(len(leaves))
 
     def rebuild(arrays: Sequence[Any]) -> Any:
-        remaining, places = iter(arrays), range(structure.num_leaves)
-        return structure.unflatten([static[i] if i in static else next(remaining) for i in places])
+        remaining = iter(arrays)
+        filled = [static[i] if i in static else next(remaining) for i in places]
+        return jax.tree.unflatten(structure, filled)
 
     return [leaf for place, leaf in enumerate(leaves) if place not in static], rebuild
 
@@ -49,7 +55,8 @@ class Model:
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
     ) -> None:
         check_callable(fn)
-        self.inputs, rebuild = split_arrays((tuple(args), dict(kwargs or {})))
+        arrays, rebuild = split_arrays((tuple(args), dict(kwargs or {})))
+        self.inputs = [x.__jax_array__() if _is_array_like(x) else x for x in arrays]
         first = jax.tree.leaves_with_path(args[0], is_leaf=is_mx) if args else []
         self.names = [path_name(path) for path, leaf in first if is_array(leaf)]
 
@@ -73,7 +80,7 @@ class Model:
             given[id(y)] if id(y) in given else interpreter.decode(y, "the function returns it")
             for y in interpreter(self.jaxpr, values, origins)
         ]
-        return self._rebuild_outputs(self._output_structure.unflatten(outputs))
+        return self._rebuild_outputs(jax.tree.unflatten(self._output_structure, outputs))
 
     def uses(self, inputs: Sequence[Any]) -> set[Use]:
         """What the function would do with each leaf. Nothing is computed."""

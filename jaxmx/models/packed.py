@@ -12,7 +12,6 @@ import numpy as np
 from jaxmx.formats import FORMATS
 from jaxmx.primitives.common import from_f32
 from jaxmx.primitives.dequantize import dequantize
-from jaxmx.primitives.dot_general import Side
 from jaxmx.tensor import MXTensor
 
 STATIC = {"static": True}
@@ -61,10 +60,6 @@ class Packed:
         for dtype in self.casts:
             values = from_f32(values, dtype)
         return values
-
-    def operand(self, side: Side, other: Any, other_side: Side) -> Any:
-        """What enters a dot that contracts the tensor's block axis alone."""
-        return self.tensor
 
     def leaf_axis(self, axis: int, block_axis: int | None = None) -> int:
         """Where an axis other than the block axis is in the leaves."""
@@ -133,6 +128,12 @@ def is_packed(value: Any) -> bool:
 
 def abstract(value: Any) -> Any:
     """What a function is traced with in place of a value."""
-    if isinstance(value, Packed | MXTensor):
-        return jax.ShapeDtypeStruct(value.shape, value.dtype)
-    return value
+    if isinstance(value, MXTensor):
+        value = Packed(value, casts=(value.dtype,))
+    # Unlike a bare shape, this keeps how the value is sharded.
+    return jax.eval_shape(Packed.decode, _unnamed(value)) if is_packed(value) else value
+
+
+def _unnamed(x: Packed) -> Packed:
+    """Lets weights of one shape share a trace."""
+    return dataclasses.replace(x, name="")

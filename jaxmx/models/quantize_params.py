@@ -14,8 +14,7 @@ from jaxmx.models import gptq
 from jaxmx.models.calibration import Calibration
 from jaxmx.models.model import Model
 from jaxmx.models.paths import Rules, format_name, matches, named_leaves
-from jaxmx.models.typed_tensor import standing_for
-from jaxmx.models.weights import Weight, find_weights
+from jaxmx.models.weights import Weight, find_weights, standing_for
 from jaxmx.primitives.quantize import quantize
 from jaxmx.tensor import MXTensor, is_mx
 
@@ -40,6 +39,8 @@ def quantize_params(
     """
     default, by_path = format_name(format), Rules(rules)
     get_scale_rule(scale, FORMATS["mxfp4"])
+    if not isinstance(calibration, Iterable | None):
+        raise JaxmxTypeError(f"calibration must be an iterable of tuples, not {calibration!r}")
     leaves = named_leaves(params)
     by_path.check(leaves)
     formats = {name: by_path.format_for(name, default) for name in leaves}
@@ -50,29 +51,34 @@ def quantize_params(
         for name, weight in weights.items()
         if (chosen := formats[name])
     }
-    for name in blockings:
+    # One array at several paths, as a tied embedding may be, becomes one tensor.
+    firsts: dict[Any, str] = {}
+    owners = {
+        name: firsts.setdefault((id(leaves[name]), blockings[name]), name) for name in blockings
+    }
+    distinct = {name: blockings[name] for name in firsts.values()}
+    for name in distinct:
         _check_finite(name, leaves[name])
 
     if calibration is None:
         packed = {
             name: _quantize(leaves[name], spec.name, axis, scale)
-            for name, (spec, axis) in blockings.items()
+            for name, (spec, axis) in distinct.items()
         }
     else:
         # Making up for errors in one matmul would only add to them in any other use.
-        probed = {name: blockings[name] for name in blockings if weights[name].only_multiplied}
+        shared = {owner for name, owner in owners.items() if not weights[name].only_multiplied}
+        probed = {name: (o, *distinct[o]) for name, o in owners.items() if o not in shared}
         measured = Calibration(fn, params, probed)
         with _progress_bar() as progress:
             _calibrate(measured, progress.track(calibration, description="Calibrating"), len(args))
             packed = {
-                name: _with_gptq(measured, name, leaves[name], *blockings[name], scale, row_factors)
-                for name in progress.track(blockings, description="Quantizing")
+                name: _with_gptq(measured, name, leaves[name], *distinct[name], scale, row_factors)
+                for name in progress.track(distinct, description="Quantizing")
             }
-    results = [
-        standing_for(packed[name], leaf.dtype) if name in packed else leaf
-        for name, leaf in leaves.items()
-    ]
-    return jax.tree.structure(params, is_leaf=is_mx).unflatten(results)
+    packed = {name: standing_for(t, leaves[name].dtype) for name, t in packed.items()}
+    results = [packed[owners[name]] if name in owners else leaf for name, leaf in leaves.items()]
+    return jax.tree.unflatten(jax.tree.structure(params, is_leaf=is_mx), results)
 
 
 def _progress_bar() -> Any:

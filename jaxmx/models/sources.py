@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
+
+from jaxmx.jaxprs import scan_counts
 
 DOTS = frozenset({"dot_general", "ragged_dot_general", "mx_dot_general"})
 CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr", "remat2", "shard_map"})
@@ -34,7 +37,7 @@ def of_leaf(name: str) -> Source:
 def join(sources: Iterable[Source]) -> Source:
     result = CONSTANT
     for source in sources:
-        result = Source(*(a | b for a, b in zip(result, source, strict=True)))  # type: ignore[operator,arg-type]
+        result = Source(*(a | b for a, b in zip(result, source, strict=True)))  # type: ignore[operator]
     return Source(result.params, data=True) if result.data else result
 
 
@@ -50,14 +53,6 @@ def open_jaxpr(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried."""
-    if "ft_in" in equation.params:  # newer JAX
-        constants, carry, _ = equation.params["ft_in"].unpack()
-        return len(constants), len(carry)
-    return equation.params["num_consts"], equation.params["num_carry"]
-
-
 class Sources:
     """The source of every variable in one jaxpr, given those of its inputs."""
 
@@ -71,7 +66,7 @@ class Sources:
 
     def of(self, atoms: Sequence[Any]) -> list[Source]:
         return [
-            (DATA if atom.aval.shape else CONSTANT)
+            (DATA if np.ndim(atom.val) else CONSTANT)
             if isinstance(atom, Literal)
             else self._known[atom]
             for atom in atoms

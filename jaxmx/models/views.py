@@ -35,7 +35,7 @@ def _scale(equation: JaxprEqn, *operands: Any) -> Packed | None:
     """A constant multiplier goes into the factor. A traced one may need a gradient."""
     place = int(isinstance(equation.invars[0], Literal))
     constant, divides = equation.invars[1 - place], equation.primitive.name == "div"
-    if not isinstance(constant, Literal) or constant.aval.shape or (divides and place):
+    if not isinstance(constant, Literal) or np.ndim(constant.val) or (divides and place):
         return None
     value = float(constant.val)
     if not 2.0**-32 < abs(value) < 2.0**32 or _result(equation).dtype != operands[place].dtype:

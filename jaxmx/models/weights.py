@@ -1,5 +1,6 @@
 """Finding a model's weights, and the axis along which to block each."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 from jaxmx.formats import FORMATS, Format
 from jaxmx.models.interpreter import Use
 from jaxmx.models.model import Model
-from jaxmx.models.typed_tensor import standing_for
 from jaxmx.tensor import MXTensor, is_mx
 
 
@@ -23,6 +23,10 @@ def is_dense_matrix(leaf: Any) -> bool:
     if is_mx(leaf) or not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
         return False
     return len(leaf.shape) > 1 and 0 not in leaf.shape
+
+
+def standing_for(t: MXTensor, dtype: Any) -> MXTensor:
+    return dataclasses.replace(t, dtype_name=jax.dtypes.canonicalize_dtype(dtype).name)
 
 
 def find_weights(model: Model, format_of: Callable[[str], str | None]) -> dict[str, Weight]:

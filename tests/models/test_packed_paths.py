@@ -70,6 +70,7 @@ STAYS_PACKED = {
     "bf16": ((64, 5), 0, lambda w, x: x.astype("bfloat16") @ w.astype("bfloat16")),
     "highest": ((64, 5), 0, lambda w, x: jnp.dot(x, w, precision="highest")),
     "constant multiple": ((64, 5), 0, lambda w, x: x @ (2 * w / 8)),
+    "frozen": ((64, 5), 0, lambda w, x: x @ lax.stop_gradient(jnp.array(w))),
     "jaxmx.linear": ((64, 5), 0, lambda w, x: jaxmx.linear(x, w)),
     "heads out": ((64, 2, 5), 0, lambda w, x: jnp.einsum("bd,dhk->bhk", x, w)),
     "heads in": ((2, 32, 5), 1, lambda w, x: jnp.einsum("bhk,hkd->bd", heads(x), w)),
@@ -172,6 +173,18 @@ def test_gradients_and_vmap_pass_packed_weights(case):
 
     expected = [jax.grad(lambda x: fn(w, x).sum())(x) for x in batch]
     assert_same(gradients(jaxmx.autocast(fn), pack(w, axis)), np.stack(expected))
+
+
+def test_sharded_tensors_keep_their_types():
+    w = integers(1, 64, 6)
+    t, cast = pack(w, 0), jaxmx.autocast(lambda w, x: x @ w)
+    specs = t.partition_spec(P(None, "d"))
+    assert_same(jax.jit(sharded(specs, P(), P(None, "d"), cast))(t, X), X @ w)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        total = jaxmx.autocast(lambda w, x: (x @ w.T.T).reshape(3, 2, 3) + w.reshape(64, 2, 3)[:3])
+        result = jax.jit(total)(jax.device_put(t, specs), X)
+    assert result.sharding.spec[1] == "d"
+    assert_same(result, (X @ w + w[:3]).reshape(3, 2, 3))
 
 
 @pytest.mark.parametrize("case", ["heads split", "heads merged", "experts", "constant multiple"])

@@ -77,6 +77,17 @@ def test_a_tied_embedding_is_one_tensor_that_serves_both_uses():
     assert decoded_sizes(jaxmx.autocast(model), table, TOKENS) == [4 * 64]
 
 
+@pytest.mark.parametrize("calibration", [None, [(TOKENS,)]])
+def test_one_array_at_two_paths_becomes_one_tensor(calibration):
+    def model(params, tokens):
+        return params["embedding"][tokens] @ params["head"].T
+
+    params = dict.fromkeys(["embedding", "head"], normal(0, 16, 64))
+    result = jaxmx.quantize_params(model, params, TOKENS, calibration=calibration)
+    assert result["embedding"] is result["head"]
+    assert relative_error(decoded(result)["head"], params["head"]) < 0.12
+
+
 def test_the_first_rule_that_matches_a_path_or_its_prefix_wins():
     rules = {"first": "mxint8", "*/w": None}
     result = jaxmx.quantize_params(mlp, MLP, X, rules=rules)

@@ -1,0 +1,194 @@
+"""What quantizing did to each layer of a model, and to its output."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmx import codec, files, jaxprs
+from jaxmx.array_codec import OPS, in_blocks
+from jaxmx.errors import JaxmxImportError, JaxmxValueError
+from jaxmx.formats import FORMATS
+from jaxmx.models.autocast import autocast
+from jaxmx.models.interpreter import Use
+from jaxmx.models.model import Model, is_array, split_arrays
+from jaxmx.models.paths import named_leaves
+from jaxmx.models.weights import is_dense_matrix
+from jaxmx.primitives.dequantize import dequantize
+from jaxmx.tensor import MXTensor, is_mx
+
+_ROUTES = ("kernel", "lookup", "decoded")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A matrix of the model. `route` joins kernel, lookup and decoded, or is dense or unused."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    bytes: int
+    snr_db: float
+    clipped: float  # the share of values beyond the largest that their block can hold
+    route: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table. The errors are over all float outputs, against the original model."""
+
+    layers: tuple[Layer, ...]
+    original_bytes: int
+    bytes: int
+    relative_error: float
+    max_error: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same figures as plain Python values, with the layers by name."""
+        fields = dataclasses.asdict(self)
+        return fields | {"layers": {layer.pop("name"): layer for layer in fields["layers"]}}
+
+    def __repr__(self) -> str:
+        rows = [("layer", "shape", "format", "bytes", "SNR dB", "clipped", "route")]
+        rows += [
+            (
+                layer.name if layer.name.isprintable() else ascii(layer.name),
+                "x".join(map(str, layer.shape)),
+                layer.format,
+                f"{layer.bytes:,}",
+                f"{layer.snr_db:.1f}",
+                f"{layer.clipped:.2%}",
+                f"{layer.route}: {layer.reason}" if layer.reason else layer.route,
+            )
+            for layer in self.layers
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        line = "  ".join(f"{{:{side}{size}}}" for side, size in zip("<<<>>><", widths, strict=True))
+        lines = [line.format(*row).rstrip() for row in rows]
+        ratio = self.original_bytes / max(self.bytes, 1)
+        lines.append(f"size: {self.original_bytes:,} -> {self.bytes:,} bytes ({ratio:.2f}x)")
+        lines.append(f"output error: {self.relative_error:.2%} (largest {self.max_error:.3g})")
+        return "\n".join(lines)
+
+    def save_plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw each quantized layer's noise and clipping. The suffix picks the kind of image."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise JaxmxImportError("plots need matplotlib: pip install 'jaxmx[plot]'") from error
+        layers = [layer for layer in self.layers if layer.format in FORMATS]
+        figure = Figure(figsize=(10, min(1.5 + 0.2 * len(layers), 300)), layout="constrained")
+        kind, kinds = (
+            Path(path).suffix[1:].lower() or "png",
+            figure.canvas.get_supported_filetypes(),
+        )
+        if kind not in kinds:
+            raise JaxmxValueError(f"{path} must end in one of {', '.join(sorted(kinds))}")
+        noise, clipping = figure.subplots(1, 2, sharey=True)
+        for format in dict.fromkeys(layer.format for layer in layers):
+            own = {place: layer for place, layer in enumerate(layers) if layer.format == format}
+            # A layer with no error at all has no bar.
+            snrs = np.nan_to_num([layer.snr_db for layer in own.values()], posinf=0, neginf=0)
+            noise.barh(list(own), snrs, label=format)
+            clipping.barh(list(own), [100 * layer.clipped for layer in own.values()])
+        names = [layer.name for layer in layers]
+        noise.set_yticks(range(len(layers)), names, fontsize=8, parse_math=False)
+        noise.set(xlabel="signal to noise (dB)", ylim=(len(layers), -1))
+        clipping.set(xlabel="clipped values (%)")
+        if layers:
+            figure.legend(loc="outside upper center", ncols=len(FORMATS))
+        with files.replacing(path) as temporary:
+            figure.savefig(temporary, format=kind)
+
+
+def report(fn: Callable[..., Any], params: Any, quantized: Any, *args: Any) -> Report:
+    """Compare `autocast(fn)(quantized, *args)` with `fn(params, *args)`, layer by layer."""
+    before, after = named_leaves(params), named_leaves(quantized)
+    _check_alike(before, after)
+    model = Model(fn, (quantized, *args))
+    uses = model.uses(model.inputs)
+    layers = [
+        _layer(name, before[name], leaf, [use for use in uses if use.name == name])
+        for name, leaf in after.items()
+        if is_mx(leaf) or is_dense_matrix(leaf)
+    ]
+    exact, actual = _outputs(fn, params, args), _outputs(autocast(fn), quantized, args)
+    # Equal infinities, as of masked logits, are no error.
+    with np.errstate(all="ignore"):
+        miss = np.where(actual == exact, 0, actual - exact)
+        relative = np.linalg.norm(miss) / np.linalg.norm(exact[np.isfinite(exact)])
+    errors = (float(relative), float(abs(miss).max())) if miss.any() else (0.0, 0.0)
+    return Report(
+        tuple(layers), _size(before), _size(after), *(errors if exact.size else [math.nan] * 2)
+    )
+
+
+def _check_alike(before: dict[str, Any], after: dict[str, Any]) -> None:
+    for name in before | after:
+        if name not in before or name not in after:
+            owner = "params" if name in before else "quantized"
+            raise JaxmxValueError(f"only {owner} has the leaf {name}; they must be the same model")
+        if is_mx(before[name]):
+            raise JaxmxValueError(f"{name} of params is an MXTensor; pass the original model first")
+        shapes = [getattr(leaves[name], "shape", ()) for leaves in (before, after)]
+        if shapes[0] != shapes[1]:
+            raise JaxmxValueError(f"{name} is {shapes[0]} in params, but {shapes[1]} in quantized")
+
+
+def _size(leaves: dict[str, Any]) -> int:
+    return sum(int(leaf.nbytes) for leaf in leaves.values() if is_array(leaf))
+
+
+def _outputs(fn: Callable[..., Any], params: Any, args: Sequence[Any]) -> np.ndarray:
+    arrays, rebuild = split_arrays((params, *args))
+
+    def flat(arrays: list[Any]) -> list[jax.Array]:
+        outputs, _ = jaxprs.split_static(_decoded(fn(*rebuild(arrays))))
+        return [y for y in map(jnp.asarray, outputs) if jnp.issubdtype(y.dtype, jnp.floating)]
+
+    return np.concatenate([[], *(np.asarray(y, np.float64).ravel() for y in jax.jit(flat)(arrays))])
+
+
+def _decoded(tree: Any) -> Any:
+    return jax.tree.map(lambda x: dequantize(x) if is_mx(x) else x, tree, is_leaf=is_mx)
+
+
+def _layer(name: str, original: Any, leaf: Any, uses: list[Use]) -> Layer:
+    signal, noise, clipped = map(float, _measure(original, leaf))
+    with np.errstate(all="ignore"):
+        snr = float(10 * np.log10(np.divide(signal, noise))) if noise else math.inf
+    if is_mx(leaf):
+        route = "+".join(kind for kind in _ROUTES if any(use.kind == kind for use in uses))
+        reason = "; ".join(sorted({use.reason for use in uses if use.reason}))
+        format, route = leaf.format, route or "unused"
+    else:
+        format, route = leaf.dtype.name, "dense"
+        reason = "not quantized" if uses else "not the weight of a matmul"
+    return Layer(name, leaf.shape, format, int(leaf.nbytes), snr, clipped, route, reason)
+
+
+@jax.jit
+def _measure(original: jax.Array, leaf: Any) -> tuple[Any, Any, Any]:
+    """The power of the signal and of the noise, and the share of clipped values."""
+    original = original.astype(jnp.float32)
+    miss = _decoded(leaf).astype(jnp.float32) - original
+    peak = abs(original).max(initial=np.finfo(np.float32).tiny)
+    clipped = _count_clipped(original, leaf) / max(original.size, 1) if is_mx(leaf) else 0
+    return jnp.square(original / peak).sum(), jnp.square(miss / peak).sum(), clipped
+
+
+def _count_clipped(original: jax.Array, t: MXTensor) -> jax.Array:
+    format = FORMATS[t.format]
+    scales = t.scales.astype(jnp.int32)[..., None]
+    largest = jnp.full_like(scales, format.element.max_code)
+    factor = OPS.to_bits(t.factor)[..., None, None]
+    limits = abs(codec.dequantize_block(OPS, format, largest, scales, factor))
+    blocks = in_blocks(jnp.moveaxis(original, t.axis, -1), format)
+    return (abs(blocks) > limits).sum(dtype=jnp.float32)
