@@ -67,14 +67,6 @@ def called_jaxpr(equation: JaxprEqn) -> Any:
     return equation.params.get("call_jaxpr") or equation.params["jaxpr"]
 
 
-def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried."""
-    if "ft_in" in equation.params:  # newer JAX
-        constants, carry, _ = equation.params["ft_in"].unpack()
-        return len(constants), len(carry)
-    return equation.params["num_consts"], equation.params["num_carry"]
-
-
 def map_jaxprs(
     root: Any, transform: Callable[[Jaxpr], Jaxpr], *, skip: frozenset[str] = frozenset()
 ) -> Any:

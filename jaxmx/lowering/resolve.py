@@ -6,11 +6,12 @@ from typing import Any
 from iree.compiler import ir
 
 from jaxmx.errors import CompileError
+from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
 from jaxmx.lowering.targets import Target
 
 
-def resolve(stablehlo: str, target: Target, aliases: dict[int, int]) -> bytes:
+def resolve(stablehlo: str, target: Target, aliases: dict[int, Alias]) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
@@ -49,14 +50,17 @@ def _resolve_calls(module: Any, target: Target) -> None:
         call.erase()
 
 
-def _alias_results(module: Any, aliases: dict[int, int]) -> None:
-    """Have `main` write results over the arguments that were donated."""
+def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:
+    """Let `main` use the memory of the arguments that were donated."""
     if not aliases:
         return
     main = ir.SymbolTable(module.operation)["main"]
     attributes: list[dict[str, Any]] = [{} for _ in main.regions[0].blocks[0].arguments]
-    for result, argument in aliases.items():
-        attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
+    for result, (argument, how) in aliases.items():
+        if how == "update":
+            attributes[argument]["iree.abi.consume"] = ir.UnitAttr.get()
+        elif how == "overwrite":
+            attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
     main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 

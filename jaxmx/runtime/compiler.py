@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jaxmx.lowering
+from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.targets import Target, iree_tool
 from jaxmx.runtime import cache
-from jaxmx.runtime.diagnostics import explain
 
 COMMON_FLAGS = (
     "--iree-input-type=stablehlo",
@@ -24,14 +24,14 @@ def compile_module(
     stablehlo: str,
     target: Target,
     *,
-    aliases: dict[int, int] | None = None,
+    aliases: dict[int, Alias] | None = None,
     with_locations: Callable[[], str] | None = None,
     extra_flags: tuple[str, ...] = (),
 ) -> bytes:
     """Compile StableHLO, which may hold jaxmx's custom calls.
 
-    `aliases` maps results of `main` to the arguments that they overwrite. `with_locations` gives
-    the same text with source lines, for an error; they would make the cache miss on any edit.
+    `aliases` maps results of `main` to donated arguments. `with_locations` gives the same text
+    with source lines, for an error; they would make the cache miss on any edit.
     """
     aliases = aliases or {}
     flags = [*COMMON_FLAGS, *target.flags, *extra_flags]
@@ -39,18 +39,20 @@ def compile_module(
     key = hashlib.sha256(identity.encode()).hexdigest()
     if (module := cache.load(key)) is not None:
         return module
+    # These load IREE's compiler.
     from jaxmx.lowering.resolve import resolve
+    from jaxmx.runtime import diagnostics
 
-    # Its own process, so that Ctrl-C stops it and a crash in it is only an error.
-    def run(text: str) -> subprocess.CompletedProcess[bytes]:
+    def run(source: bytes) -> subprocess.CompletedProcess[bytes]:
+        # Its own process, so that Ctrl-C stops it and a crash in it is only an error.
         command = [str(iree_tool("iree.compiler", "_mlir_libs", "iree-compile")), "-", *flags]
-        source = resolve(text, target, aliases)
         return subprocess.run(command, input=source, capture_output=True, check=False)
 
-    result = run(stablehlo)
+    with diagnostics.explaining_syntax(stablehlo, with_locations, target):
+        source = resolve(stablehlo, target, aliases)
+    result = run(source)
     if result.returncode:
-        located = run(with_locations()) if with_locations else result
-        raise explain((located.stderr or result.stderr).decode(errors="replace"), target)
+        raise diagnostics.explain(result, stablehlo, with_locations, target, run)
     cache.store(key, result.stdout)
     return result.stdout
 

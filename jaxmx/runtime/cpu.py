@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmx import jax_private
 from jaxmx.errors import JaxmxValueError
-from jaxmx.runtime.device import Slot, deleted_error
+from jaxmx.runtime.device import Slot, abandon, deleted_error
 from jaxmx.runtime.sharded import refuse_sharded
 
 ALIGNMENT = 64  # IREE assumes it of every argument
@@ -47,6 +47,18 @@ def _container_cores() -> int | None:
         return None
 
 
+def _start_threads() -> rt.HalDevice:
+    rt.flags.parse_flags(
+        f"--task_topology_group_count={thread_count()}",
+        f"--task_worker_spin_us={SPIN_MICROSECONDS}",
+    )
+    # IREE's cache of drivers would hand a forked child its parent's threads.
+    driver = rt._binding.create_hal_driver("local-task")
+    device = driver.create_default_device()
+    abandon((driver, device))
+    return device
+
+
 def aligned_copy(value: Any, slot: Slot) -> np.ndarray:
     raw = np.empty(slot.nbytes + ALIGNMENT, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT  # type: ignore[arg-type]
@@ -58,7 +70,8 @@ def aligned_copy(value: Any, slot: Slot) -> np.ndarray:
 class _Resident(weakref.ref):  # type: ignore[type-arg]
     """IREE's view of one jax.Array, for as long as that lives."""
 
-    __slots__ = ("key", "owner", "ref", "storage")
+    __slots__ = ("dtype", "key", "owner", "ref", "storage")
+    dtype: np.dtype
     key: int
     ref: rt.VmRef
     owner: Any
@@ -71,26 +84,24 @@ class CpuDevice:
         self._allocator = self._serial.allocator
         self._residents: dict[int, _Resident] = {}
         self._wrap = jax_private.HostArrayWrapper()
+        self._threaded: dict[int, rt.HalDevice] = {}  # by process: threads do not survive a fork
 
     def hal(self, work: float) -> rt.HalDevice:
-        return self._serial if work < LEAST_THREADED_WORK or thread_count() == 1 else self._threaded
-
-    @functools.cached_property
-    def _threaded(self) -> rt.HalDevice:
-        rt.flags.parse_flags(
-            f"--task_topology_group_count={thread_count()}",
-            f"--task_worker_spin_us={SPIN_MICROSECONDS}",
-        )
-        return rt.get_device("local-task")
+        if work < LEAST_THREADED_WORK or thread_count() == 1:
+            return self._serial
+        if os.getpid() not in self._threaded:
+            self._threaded.setdefault(os.getpid(), _start_threads())
+        return self._threaded[os.getpid()]
 
     def push(self, inputs: rt.VmVariantList, values: list[Any], slots: list[Slot]) -> Any:
         push, find, temporaries = inputs.push_ref, self._residents.get, []
         for value, slot in zip(values, slots, strict=True):
-            if (resident := find(id(value))) is not None:
+            if (resident := find(id(value))) is not None and resident.dtype == slot.dtype:
                 if value.is_deleted():
                     raise deleted_error(slot)
                 push(resident.ref)
-            elif isinstance(value, jax.Array):
+            # With x64 off, a 64-bit array is narrowed in each call.
+            elif isinstance(value, jax.Array) and value.dtype == slot.dtype:
                 push(self._admit(value, slot).ref)
             else:
                 ref, owner = self._lend_numpy(value, slot)
@@ -110,9 +121,9 @@ class CpuDevice:
             resident.ref, resident.owner = self._lend(address, slot), None
         else:
             resident.ref, resident.owner = self._lend_numpy(np.asarray(array), slot, copy=True)
-        resident.key, resident.storage = id(array), None
-        self._residents[resident.key] = resident
-        return resident
+        resident.key, resident.dtype, resident.storage = id(array), slot.dtype, None
+        # Another thread may be running on the entry that it has just made.
+        return self._residents.setdefault(resident.key, resident)
 
     def _forget(self, resident: _Resident) -> None:
         self._residents.pop(resident.key, None)
@@ -136,7 +147,7 @@ class CpuDevice:
             raise deleted_error(slot)
         refuse_sharded(value)
         resident = self._residents.get(id(value))
-        if resident is None or resident.storage is None:
+        if resident is None or resident.storage is None or resident.dtype != slot.dtype:
             # Any other array may be a view of the user's NumPy memory.
             storage = aligned_copy(value, slot)
             value.delete()

@@ -1,5 +1,6 @@
 """What running a module needs from a device, and what all devices share."""
 
+import ctypes
 import functools
 from typing import Any, Protocol
 
@@ -65,6 +66,11 @@ def vm_instance() -> rt.VmInstance:
     # XLA may still hold results when Python exits, which the bindings would print as leaks.
     rt._binding.disable_leak_checker()
     return rt.VmInstance()
+
+
+def abandon(value: Any) -> None:
+    """Never destroy `value`. After a fork, that would wait for threads that do not exist."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def deleted_error(slot: Slot) -> JaxmxValueError:

@@ -8,6 +8,7 @@ import jax
 
 from jaxmx.errors import JaxmxValueError
 from jaxmx.literals import rewrite_mlir
+from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.program import Program, as_buffer, is_key, key_implementation
 from jaxmx.lowering.targets import Target
 from jaxmx.runtime.compiler import compile_module, extract_ptx
@@ -62,7 +63,7 @@ class Compiled:
             raise JaxmxValueError("a cpu module has no PTX; compile with target='sm_86'")
         return extract_ptx(self.vmfb)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._lowered._flatten(args, kwargs))
 
     @functools.cached_property
@@ -79,7 +80,7 @@ def flat_function(
     name: str,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
-    aliases: dict[int, int] | None = None,
+    aliases: dict[int, Alias] | None = None,
 ) -> Run:
     """A module's function of a list of values with these abstract values, PRNG keys included."""
     executable = Executable(module, name, *map(_slots, (inputs, outputs)), aliases=aliases)

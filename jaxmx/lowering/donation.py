@@ -1,0 +1,113 @@
+"""What becomes of each donated argument.
+
+IREE writes a result over an argument without regard for what has yet to read it. So that is asked
+for only where one elementwise loop is the argument's sole reader. Updates of slices need no such
+care, because IREE orders those itself.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.extend import core
+
+from jaxmx import jaxprs
+
+_UPDATES = ("dynamic_update_slice", "scatter", "reshape")
+_ELEMENTWISE = frozenset(
+    "abs add and broadcast_in_dim convert_element_type div eq ge gt integer_pow le lt max min mul "
+    "ne neg not or rsqrt select_n sqrt square sub xor".split()
+)
+
+
+class Alias(NamedTuple):
+    """The donated argument that a result stands in for.
+
+    `update` lets IREE change its slices in place, `overwrite` puts the result in its memory, and
+    `release` only deletes it.
+    """
+
+    argument: int
+    how: Literal["update", "overwrite", "release"]
+
+
+def plan(closed: core.ClosedJaxpr, donated: Sequence[int]) -> dict[int, Alias]:
+    """Pair results with donated arguments. An argument that no result matches is left alone."""
+    if not donated:
+        return {}
+    jaxpr: Any = closed.jaxpr
+    free = {jaxpr.invars[place]: place for place in donated}
+    loops, origins = _SoleReaders(jaxpr), _origins(jaxpr, {})
+    aliases = {}
+    for place, (result, origin) in enumerate(zip(jaxpr.outvars, origins, strict=True)):
+        if not result.aval.size or jax.dtypes.issubdtype(result.aval.dtype, jax.dtypes.extended):
+            continue
+        candidates: list[tuple[Any, Any]] = (
+            [(argument, "overwrite") for argument in loops.arguments_of(result)]
+            if origin is None
+            else [(jaxpr.invars[origin], "update")]
+        )
+        for argument, how in candidates:
+            if argument in free and _kind(argument) == _kind(result):
+                aliases[place] = Alias(free.pop(argument), how)
+                break
+    waiting = collections.defaultdict(list)
+    for argument, place in free.items():
+        waiting[_kind(argument)].append(place)
+    for place, result in enumerate(jaxpr.outvars):
+        if place not in aliases and waiting[_kind(result)]:
+            aliases[place] = Alias(waiting[_kind(result)].pop(), "release")
+    return aliases
+
+
+def _kind(atom: Any) -> Any:
+    return atom.aval.shape, atom.aval.dtype
+
+
+def _origins(jaxpr: Any, known: dict[int, list[int | None]]) -> list[int | None]:
+    """For each result, the argument that it is an updated version of."""
+    if id(jaxpr) in known:
+        return known[id(jaxpr)]
+    origins: dict[int, int | None] = {id(v): place for place, v in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        if equation.primitive.name.startswith(_UPDATES):
+            origins[id(equation.outvars[0])] = origins.get(id(equation.invars[0]))
+        for body in _bodies(equation):
+            # Control flow puts its own operands first, and a scan's slices have another shape.
+            operands = equation.invars[len(equation.invars) - len(body.invars) :]
+            for result, place in zip(equation.outvars, _origins(body, known), strict=True):
+                if place is not None and _kind(operands[place]) == _kind(body.invars[place]):
+                    origins.setdefault(id(result), origins.get(id(operands[place])))
+    known[id(jaxpr)] = [origins.get(id(result)) for result in jaxpr.outvars]
+    return known[id(jaxpr)]
+
+
+def _bodies(equation: core.JaxprEqn) -> list[Any]:
+    params = equation.params
+    by_name = {"while": params.get("body_jaxpr"), "scan": params.get("jaxpr")}
+    body = by_name.get(equation.primitive.name) or jaxprs.called_jaxpr(equation)
+    return [getattr(x, "jaxpr", x) for x in params.get("branches", [body] if body else [])]
+
+
+class _SoleReaders:
+    def __init__(self, jaxpr: Any) -> None:
+        self._producers = {id(v): equation for equation in jaxpr.eqns for v in equation.outvars}
+        self._uses = collections.Counter(id(v) for e in jaxpr.eqns for v in e.invars)
+        self._uses.update(map(id, jaxpr.outvars))
+
+    def arguments_of(self, result: Any) -> list[Any]:
+        """If one elementwise loop makes `result` from arguments, those that nothing else reads."""
+        reads: collections.Counter[Any] = collections.Counter()
+        pending = [result] if result.aval.size > 1 else []
+        while pending:
+            atom = pending.pop()
+            if atom.aval.size == 1:
+                continue
+            if (equation := self._producers.get(id(atom))) is None:
+                reads[atom] += 1
+            elif equation.primitive.name in _ELEMENTWISE and self._uses[id(atom)] == 1:
+                pending += equation.invars
+            else:
+                return []
+        return [atom for atom, count in reads.items() if count == self._uses[id(atom)]]

@@ -1,0 +1,18 @@
+"""What IREE gets wrong, rewritten as plain StableHLO that it gets right, or refused by name.
+
+Importing a file registers its rules. The first rule whose condition holds is the one used.
+"""
+
+# isort: off
+from jaxmx.lowering.workarounds import refusals as refusals
+from jaxmx.lowering.workarounds import placement as placement
+from jaxmx.lowering.workarounds import complex_numbers as complex_numbers
+from jaxmx.lowering.workarounds import narrow_floats as narrow_floats
+from jaxmx.lowering.workarounds import integers as integers
+from jaxmx.lowering.workarounds import elementary as elementary
+from jaxmx.lowering.workarounds import trigonometry as trigonometry
+from jaxmx.lowering.workarounds import reductions as reductions
+from jaxmx.lowering.workarounds import indexing as indexing
+from jaxmx.lowering.workarounds import ordering as ordering
+from jaxmx.lowering.workarounds import windows as windows
+from jaxmx.lowering.workarounds.rules import lower_for_iree as lower_for_iree

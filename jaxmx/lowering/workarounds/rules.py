@@ -1,0 +1,113 @@
+"""The table of workarounds, and lowering with it.
+
+They override JAX's lowering rules, so they also reach the operations that those rules emit.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxmx import jax_private
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One use of a primitive, with the abstract values of its operands and results."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    operands: tuple[Any, ...]
+    results: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def dtype(self) -> Any:
+        """That of the first operand."""
+        return self.operands[0].dtype
+
+    def takes(self, kind: Any) -> bool:
+        return jnp.issubdtype(self.dtype, kind)
+
+    def bind(self, *operands: Any, **changes: Any) -> Any:
+        """The same operation on other operands. Workarounds apply to it again."""
+        return self.primitive.bind(*operands, **self.params | changes)
+
+    def stock(self, *operands: Any, **changes: Any) -> Any:
+        """The same operation on other operands, as JAX lowers it."""
+        return stock(self.primitive, *operands, **self.params | changes)
+
+
+Rule = Callable[..., Any]
+Condition = Callable[[Operation], Any]
+
+_WORKAROUNDS: dict[str, list[tuple[Condition, Rule, bool]]] = {}
+
+
+def workaround(
+    *names: str, when: Condition = lambda op: True, x64: bool = False
+) -> Callable[[Rule], Rule]:
+    """Lower these primitives as `rule(operation, *operands)`. With `x64`, it may use 64 bits."""
+
+    def register(rule: Rule) -> Rule:
+        for name in names:
+            _WORKAROUNDS.setdefault(name, []).append((when, rule, x64))
+        return rule
+
+    return register
+
+
+def lower_for_iree(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    # The CPU's own rules call into XLA's runtime, or keep as a loop what should fuse.
+    rules = {
+        primitive: _lowering_rule(primitive)
+        for primitive, is_special in jax_private.lowered_primitives().items()
+        if is_special or primitive.name in _WORKAROUNDS
+    }
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax_private.lower_with_rules(traced, rules)
+
+
+def _lowering_rule(primitive: Primitive) -> Rule:
+    def lower(context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+        op = Operation(primitive, params, tuple(context.avals_in), tuple(context.avals_out or ()))
+        for applies, rule, x64 in _WORKAROUNDS.get(primitive.name, ()):
+            if applies(op):
+                with jax.enable_x64(x64 or jax.config.jax_enable_x64):
+                    return _lower_through(rule, op)(context, *values)
+        return jax_private.generic_lowering(primitive)(context, *values, **params)
+
+    return lower
+
+
+def _lower_through(rule: Rule, op: Operation) -> Rule:
+    return mlir.lower_fun(lambda *operands: rule(op, *operands), op.primitive.multiple_results)
+
+
+def stock(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Bind a primitive so that no workaround applies to it."""
+    results = _stock_p.bind(*operands, inner=primitive, params=tuple(params.items()))
+    return results if primitive.multiple_results else results[0]
+
+
+def _stock_results(*avals: Any, inner: Primitive, params: Any) -> Any:
+    results, _ = inner.abstract_eval(*avals, **dict(params))
+    return results if inner.multiple_results else [results]
+
+
+def _lower_stock(context: Any, *values: Any, inner: Primitive, params: Any) -> Any:
+    rule = jax_private.generic_lowering(inner)
+    return rule(context.replace(primitive=inner), *values, **dict(params))
+
+
+_stock_p = Primitive("stock")
+_stock_p.multiple_results = True
+_stock_p.def_abstract_eval(_stock_results)
+mlir.register_lowering(_stock_p, _lower_stock)
