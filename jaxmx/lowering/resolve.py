@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from iree.compiler import ir
+from iree.compiler import ir, passmanager
 
 from jaxmx.errors import CompileError
 from jaxmx.lowering.donation import Alias
@@ -15,6 +15,8 @@ def resolve(stablehlo: str, target: Target, aliases: dict[int, Alias]) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
+        # IREE corrupts a module in which its own, later CSE leaves a reshape with a single use.
+        passmanager.PassManager.parse("builtin.module(inline,cse)").run(module.operation)
         _resolve_calls(module, target)
         _alias_results(module, aliases)
         bytecode = io.BytesIO()
