@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import numpy as np
 import typer
 from rich import filesize
 
@@ -20,7 +21,7 @@ from jaxmx.lowering.closures import lift_closures
 from jaxmx.lowering.targets import CPU_LEVELS, TARGETS
 from jaxmx.models.autocast import autocast
 from jaxmx.models.quantize_params import quantize_params
-from jaxmx.runtime.exports.signature import spell
+from jaxmx.runtime.exports.signature import abstract, convert, spell
 from jaxmx.runtime.exports.staging import check_replaceable
 from jaxmx.runtime.exports.writing import choose_targets, write_export
 from jaxmx.tensor import is_mx
@@ -119,8 +120,16 @@ def _nest(flat: dict[str, Any]) -> dict[str, Any]:
                 f"cannot nest the checkpoint's names: {quoted(name)} and another are a tensor "
                 "and a group of the same name; rename one, or use jaxmx.export"
             )
-        place[last] = tensor
+        place[last] = _narrowed(name, tensor)
     return nested
+
+
+def _narrowed(name: str, tensor: Any) -> Any:
+    """A checkpoint's 64-bit tensors become what JAX would make of them."""
+    dtype = abstract(tensor).dtype
+    if is_mx(tensor) or dtype == tensor.dtype:
+        return tensor
+    return convert(np.asarray(tensor), dtype, f"the weight {quoted(name)}")
 
 
 def _lift_closed_over(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:

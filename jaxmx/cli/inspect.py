@@ -46,7 +46,9 @@ def native_commands(path: Path, manifest: Manifest) -> Iterator[str]:
             words.append(f"--module={path / f'{target}.vmfb'}")
             words += [f"--parameters={SCOPE}={path / PARAMETERS}"] * bool(manifest.parameters)
             words.append(f"--function={name}")
-            words += [f"--input={spell(buffer)}" for buffer in buffers_of(entry.inputs)]
+            for buffer in buffers_of(entry.inputs):
+                # The tool takes a bare type for a typo, unless an = follows.
+                words.append(f"--input={spell(buffer)}{'' if buffer.shape else '='}")
             yield shlex.join(words)
 
 
