@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from jaxmx import jax_private
 from jaxmx.errors import DeviceError, DeviceMemoryError
 from jaxmx.runtime.cpu import aligned_copy
 from jaxmx.runtime.cuda_array import CudaArray
-from jaxmx.runtime.cuda_cards import Card, Context, choose_card
+from jaxmx.runtime.cuda_cards import Card, Context, NoGpuError, choose_card
 from jaxmx.runtime.device import Slot, deleted_error
 from jaxmx.runtime.sharded import refuse_sharded
 
@@ -153,7 +154,11 @@ def get_device() -> CudaDevice | DeviceError:
 def best_target() -> str | None:
     """What `auto` means on the GPU, if there is one that jaxmx can use."""
     device = get_device()
-    return device.card.targets[-1] if isinstance(device, CudaDevice) else None
+    if isinstance(device, CudaDevice):
+        return device.card.targets[-1]
+    if not isinstance(device, NoGpuError):
+        warnings.warn(f"jaxmx runs on the CPU: {device}", RuntimeWarning, stacklevel=1)
+    return None
 
 
 def cuda_device(target: str) -> CudaDevice:

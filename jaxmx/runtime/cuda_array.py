@@ -10,7 +10,9 @@ from jaxmx import jax_private
 from jaxmx.runtime.device import Slot, deleted_error
 
 _BINARY = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
-_OTHERS = "neg pos abs invert lt le gt ge eq ne getitem iter bool int float complex index round format str"
+_REFLECTED = " ".join(f"r{name}" for name in _BINARY.split())
+_OTHERS = "neg pos abs invert lt le gt ge eq ne getitem iter"
+_CONVERSIONS = "bool int float complex index round format str"
 
 
 class CudaArray:
@@ -81,6 +83,6 @@ def _on_host(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in [*_OTHERS.split(), *_BINARY.split(), *(f"r{name}" for name in _BINARY.split())]:
+for _name in f"{_BINARY} {_REFLECTED} {_OTHERS} {_CONVERSIONS}".split():
     setattr(CudaArray, f"__{_name}__", _on_host(f"__{_name}__"))
 jax_private.accept_as_array(CudaArray)

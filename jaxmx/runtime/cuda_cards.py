@@ -15,6 +15,10 @@ CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 OLDEST_DRIVER = (11, 8)
 
 
+class NoGpuError(DeviceError):
+    """There is no GPU at all, as opposed to one that cannot be used."""
+
+
 def capability_of(target: str) -> int:
     return int(target.removeprefix("sm_"))
 
@@ -77,7 +81,7 @@ def choose_card() -> Card:
 
 
 class Context:
-    """A card's primary context, which IREE uses too, but binds only to the thread that opened it."""
+    """A card's primary context, which IREE uses but binds only to the thread that opened it."""
 
     def __init__(self, card: Card) -> None:
         self._driver, self._handle, device = _load_driver(), ctypes.c_void_p(), ctypes.c_int()
@@ -98,7 +102,7 @@ def _load_driver() -> ctypes.CDLL:
     try:
         ctypes.CDLL(f"{LIBRARY}.1")
     except OSError:
-        raise DeviceError(f"there is no NVIDIA driver ({LIBRARY}) on this machine") from None
+        raise NoGpuError(f"there is no NVIDIA driver ({LIBRARY}) on this machine") from None
     raise DeviceError(
         f"the NVIDIA driver is there as {LIBRARY}.1, but IREE loads {LIBRARY}, so link that name "
         "to it in a folder on LD_LIBRARY_PATH"
@@ -107,7 +111,7 @@ def _load_driver() -> ctypes.CDLL:
 
 def _check(driver: ctypes.CDLL, status: int) -> None:
     if status == NO_DEVICE:
-        raise DeviceError("the NVIDIA driver finds no GPU (CUDA_VISIBLE_DEVICES can hide one)")
+        raise NoGpuError("the NVIDIA driver finds no GPU (CUDA_VISIBLE_DEVICES can hide one)")
     if status == OUT_OF_MEMORY:
         raise DeviceMemoryError("the GPU's memory is full; see in nvidia-smi what is using it")
     if status:

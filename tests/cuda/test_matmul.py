@@ -4,7 +4,6 @@ import re
 
 import hypothesis
 import hypothesis.strategies as st
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -124,17 +123,25 @@ def test_the_smallest_problems(gpu):
 
 
 def test_operands_that_start_off_a_vector_boundary(gpu):
-    (a, a_exact), (b, b_exact) = (dense(np.random.default_rng(n), 1 + n * 64) for n in (2, 40))
+    random = np.random.default_rng(7)
+    # Small integers, so that the first product is exact whatever the order of its sum.
+    x, w = (random.integers(-9, 9, (rows, 32)).astype(np.float32) for rows in (4, 200))
+
+    def cut(flat):
+        return flat[1:129].reshape(2, 64), flat[3:643].reshape(10, 64)
 
     @jaxmx.jit(target="sm_86")
-    def product(a, b):
-        # As results too, these must be computed whole, and IREE passes the slices as offsets.
-        whole = -a, -b.astype(jnp.bfloat16)
-        return times_transposed(*(x[1:].reshape(-1, 64) for x in whole)), whole
+    def product_of_slices(x, w):
+        return times_transposed(*cut(times_transposed(x, w).reshape(-1)))
 
-    result, _ = product(a, b)
-    assert_product(result, a_exact[1:].reshape(-1, 64), b_exact[1:].reshape(-1, 64))
+    assert_product(product_of_slices(x, w), *cut(reference.as_bf16(x @ w.T).ravel()))
     assert any(pointer % 16 for launch in gpu.launches for pointer in launch.pointers)
+
+
+def test_kernels_of_constant_operands(gpu):
+    ones = np.ones((2, 32), np.float32)
+    shifted = jaxmx.jit(lambda x: x + ones @ jaxmx.quantize(ones, "mxfp4").T, target="sm_86")
+    np.testing.assert_array_equal(shifted(np.float32(1)), np.full((2, 2), 33))
 
 
 def test_the_factor_comes_after_the_sum(gpu):

@@ -40,12 +40,13 @@ def assemble(ptx, target, folder):
 # The targets share their code, so they take the formats in turn, and both take mxfp4.
 @pytest.mark.parametrize(
     ("kind", "target"),
-    [*zip([*FORMATS, "f32"], ["sm_86", "sm_89"] * 4, strict=True), ("mxfp4", "sm_89")],
+    [*zip([*FORMATS, "f32T"], ["sm_86", "sm_89"] * 4, strict=True), ("mxfp4", "sm_89")],
 )
 def test_the_kernels_use_the_tensor_cores_and_spill_nothing(kind, target, tmp_path):
     xs = [jax.ShapeDtypeStruct((m, SIZE), "f4") for m in (1, 16, 256, 2048)]
     weights = blank_weights(kind) if kind in FORMATS else jax.ShapeDtypeStruct((SIZE, SIZE), "f4")
-    products = jaxmx.jit(lambda xs, w: [times_transposed(x, w) for x in xs], target=target)
+    multiply = times_transposed if kind in FORMATS else jaxmx.matmul
+    products = jaxmx.jit(lambda xs, w: [multiply(x, w) for x in xs], target=target)
     ptx = products.lower(xs, weights).compile().ptx
     assert f".target {target}" in ptx
     kernels = kernels_of(ptx)

@@ -79,6 +79,13 @@ def test_a_broken_rule_is_reported(body, message):
         run(*body)
 
 
+def test_blocks_that_share_an_updated_buffer_race():
+    buffer, ptx = COUNTING.copy().view(np.uint8), TEMPLATE.format(body="")
+    launch(ptx, "kernel", [buffer, buffer], (1, 1, 1), (THREADS, 1, 1))
+    with pytest.raises(PtxError, match="another writes"):
+        launch(ptx, "kernel", [buffer, buffer], (2, 1, 1), (THREADS, 1, 1))
+
+
 def test_too_much_shared_memory_is_refused():
     with pytest.raises(PtxError, match="99 KiB"):
         run(shared_bytes=99 * 1024 + 1)

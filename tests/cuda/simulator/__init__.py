@@ -1,7 +1,7 @@
 """A simulated NVIDIA GPU, which IREE's real CUDA driver runs real modules on.
 
 It needs NumPy and a C compiler. It models what a kernel computes and whether it may do so. It does
-not model time, races on global memory, or the tensor cores' internal rounding.
+not model time, most races on global memory, or the tensor cores' internal rounding.
 """
 
 from tests.cuda.simulator.driver import SimulatedGpu, build_driver, find_c_compiler

@@ -160,6 +160,7 @@ def launch(ptx, name, arguments, grid, block, shared_bytes=0):
         ]
         for first in range(0, total, batch):
             threads = start_threads(kernel, symbols, first, min(batch, total - first), grid, block)
+            memory.block = first + threads.block
             shared = SharedMemory(threads, shared_bytes, cell)
             local = LocalMemory(threads, kernel.local_bytes)
             threads.memory = {"global": memory, "const": memory, "shared": shared, "local": local}

@@ -40,13 +40,22 @@ def scatter(array, offsets, data):
 
 
 class GlobalMemory:
+    """Where two arguments start at one address, as after a donation, no block may read what
+    another block writes."""
+
+    NOBODY, SEVERAL = -1, -2
+
     def __init__(self):
         self.buffers = {}
+        self.block = None  # of each running thread, counted over the grid
+        self.shadows = {}  # by shared start: the block that read each byte, and that wrote it
         self.bytes_read = Counter()  # by (buffer number, bytes a thread)
 
     def add(self, buffer):
         """Map a uint8 array, and return an address that is aligned as the array is."""
         number = len(self.buffers) + 1
+        if any(other.ctypes.data == buffer.ctypes.data for other in self.buffers.values()):
+            self.shadows[buffer.ctypes.data] = np.full((2, len(buffer)), self.NOBODY, np.int32)
         self.buffers[number] = buffer
         return (number << RANGE_BITS) + buffer.ctypes.data % 256
 
@@ -62,15 +71,29 @@ class GlobalMemory:
             check("global", offsets, size, len(buffer), misalignment)
             yield int(number), buffer, chosen, offsets
 
-    def load(self, _, addresses, size):
+    def track(self, buffer, blocks, offsets, size, *, writing):
+        if (shadow := self.shadows.get(buffer.ctypes.data)) is None:
+            return
+        own, opposite = shadow[::-1] if writing else shadow
+        places, blocks = offsets[:, None] + np.arange(size), blocks[:, None]
+        if ((opposite[places] != self.NOBODY) & (opposite[places] != blocks)).any():
+            raise PtxError("race: one block reads global memory that another writes")
+        earlier = own[places]
+        own[places] = blocks
+        several = (own[places] != blocks) | (earlier != self.NOBODY) & (earlier != blocks)
+        own[places[several]] = self.SEVERAL
+
+    def load(self, indices, addresses, size):
         data = np.empty((len(addresses), size), np.uint8)
         for number, buffer, chosen, offsets in self.parts(addresses, size):
+            self.track(buffer, self.block[indices][chosen], offsets, size, writing=False)
             data[chosen] = gather(buffer, offsets, size)
             self.bytes_read[number, size] += size * len(offsets)
         return data
 
-    def store(self, _, addresses, data):
+    def store(self, indices, addresses, data):
         for _, buffer, chosen, offsets in self.parts(addresses, data.shape[1]):
+            self.track(buffer, self.block[indices][chosen], offsets, data.shape[1], writing=True)
             scatter(buffer, offsets, data[chosen])
 
 

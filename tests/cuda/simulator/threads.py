@@ -41,6 +41,7 @@ class Threads:
         self.active = None  # a mask, or None for all
         self.registers = {}
         self.literals = {}
+        self.memory = {}  # by state space
         for name, value in symbols.items():
             self.define(name, value)
 

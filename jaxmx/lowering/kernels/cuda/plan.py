@@ -15,6 +15,8 @@ WARP_ROWS = 2 * MMA_ROWS
 
 # Up to here a matmul is bound by memory, and the columns' fragments come through the cache.
 MOST_STREAMED_COLUMNS = 16
+# Column tiles in a block. With 16, some operands make ptxas spill.
+NARROW_TILES, WIDE_TILES = 8, 12
 # About the multiprocessors of the largest card: an RTX 4090 has 128.
 FULL_GRID = 128
 # A split costs another launch, so each part must keep this many steps for every warp.
@@ -71,9 +73,10 @@ def plan_matmul(batch: int, rows: int, columns: int, length: int, piece: int) ->
         column_blocks = 1
     else:
         row_warps, step_warps = min(4, row_groups), 1
-        # A 128-wide tile needs the registers that a long piece takes, and a grid that stays full.
-        wide = piece <= 16 and batch * row_groups // row_warps * (tiles // 16) >= 2 * FULL_GRID
-        column_blocks = ceil_div(tiles, 16 if wide else 8)
+        # A wide block needs the registers that a long piece takes, and a grid that stays full.
+        wide_blocks = batch * row_groups // row_warps * (tiles // WIDE_TILES)
+        is_wide = piece <= 16 and wide_blocks >= 2 * FULL_GRID
+        column_blocks = ceil_div(tiles, WIDE_TILES if is_wide else NARROW_TILES)
 
     blocks = batch * ceil_div(row_groups, row_warps) * column_blocks
     blocks_wanted = FULL_GRID * 8 // (row_warps * step_warps)
