@@ -1,5 +1,6 @@
 """The primitives as plain StableHLO, which any backend compiles."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,14 +86,28 @@ RULES: dict[Primitive, Callable[..., Any]] = {
 
 
 def lowering_rule(function: Callable[..., Any], multiple_results: bool) -> Any:
-    """Lower through `function`, on bare shapes: the partitioner then follows the operands."""
-    lower = mlir.lower_fun(function, multiple_results)
+    """Lower through `function`, which knows of no mesh: the partitioner follows the operands."""
 
-    def rule(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        bare = [ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]  # type: ignore[attr-defined]
-        return lower(context.replace(avals_in=bare), *operands, **params)
+    def rule(context: Any, *operands: Any, **params: Any) -> Any:
+        body: Callable[..., Any] = functools.partial(function, **params)
+        shardings = [aval.sharding for aval in context.avals_out]
+        if shardings[0].mesh.explicit_axes:
+            body = functools.partial(_on_auto_axes, body, shardings)
+            bare = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in context.avals_in]
+        else:
+            bare = [ShapedArray(x.shape, x.dtype) for x in context.avals_in]
+        return mlir.lower_fun(body, multiple_results)(context.replace(avals_in=bare), *operands)
 
     return rule
+
+
+def _on_auto_axes(function: Callable[..., Any], shardings: list[Any], *operands: Any) -> Any:
+    """On Explicit axes, each step would be typed as replicated, and gather its operands."""
+    mesh = shardings[0].mesh
+    results = tuple(shardings) if len(shardings) > 1 else shardings[0]
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
+        return automatic(*operands)
 
 
 for _primitive, _function in RULES.items():

@@ -13,6 +13,7 @@ from jaxmx import codec
 from jaxmx.array_codec import OPS
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import E4M3, Format, get_format, get_scale_rule
+from jaxmx.jax_private import vary_alike
 from jaxmx.primitives.common import (
     as_f32,
     as_floats,
@@ -91,7 +92,9 @@ def fake_quantize(
     if isinstance(tensor_scale, jax.Array):
         tensor_scale = lax.stop_gradient(tensor_scale)
     rounded = dequantize(quantize(lax.stop_gradient(x), format, axis, scale, key, tensor_scale))
-    return from_f32(_straight_through(x.astype(jnp.float32), rounded), dtype or x.dtype)
+    # Under shard_map, a key can make the result vary where x does not.
+    passed = _straight_through(*vary_alike(x.astype(jnp.float32), rounded))
+    return from_f32(passed, dtype or x.dtype)
 
 
 @jax.custom_jvp
@@ -131,11 +134,13 @@ def _default_tensor_scale(x: jax.Array, largest: float) -> jax.Array:
 def _for_each_row(value: Any, x: jax.Array) -> jax.Array:
     """Broadcast a scalar over the rows of `x`, sharded as they are."""
     sharding = jax.typeof(x).sharding
-    rows = tuple(sharding.spec)[:-1]
-    explicit = sharding.update(spec=jax.sharding.PartitionSpec(*rows)) if any(rows) else None
-    if explicit is not None and not isinstance(x, jax.core.Tracer):
-        explicit = x.sharding.update(spec=explicit.spec)
-    return jnp.broadcast_to(value, x.shape[:-1], out_sharding=explicit)
+    rows = jax.sharding.PartitionSpec(*tuple(sharding.spec)[:-1])
+    values = jnp.broadcast_to(value, x.shape[:-1])
+    if not any(rows):
+        return values
+    if isinstance(x, jax.core.Tracer):
+        return jax.sharding.reshard(values, sharding.update(spec=rows))
+    return jax.device_put(values, x.sharding.update(spec=rows))
 
 
 def _noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
