@@ -31,9 +31,6 @@ def test_quantize_matches_the_vectors(gpu, target, vectors, name):
         rule for rule in ("floor", "ceil", "rceil", "even") if f"{name}.{rule}.scales" in vectors
     ]
     x = np.concatenate([vectors["x"], vectors["x_edge"]])
-    # A subnormal input may be read as zero, so such blocks have no one right answer.
-    normal = ((x == 0) | ~(np.abs(x) < SMALLEST_NORMAL)).reshape(len(x), -1, 32).all(axis=-1)
-    assert normal[: len(vectors["x"])].all()
 
     @jaxmx.jit(target=target)
     def round_trips(x):
@@ -45,9 +42,8 @@ def test_quantize_matches_the_vectors(gpu, target, vectors, name):
             np.concatenate([vectors[f"{edge}{name}.{rule}.{part}"] for edge in ("", "edge.")])
             for part in ("scales", "values")
         )
-        np.testing.assert_array_equal(np.asarray(scales)[normal], expected_scales[normal])
-        elements = np.repeat(normal, 32, axis=1)
-        assert_same_bits(np.asarray(values)[elements], expected_values[elements])
+        np.testing.assert_array_equal(scales, expected_scales)
+        assert_same_bits(values, expected_values)
     assert roles(gpu).count("encode") == len(rules)
 
 
