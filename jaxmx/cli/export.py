@@ -44,11 +44,20 @@ def export(
     ] = None,
     format: Annotated[
         str | None,
-        typer.Option(help=f"Quantize the weights to {', '.join(FORMATS)}; or bf16, to only cast."),
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help=f"Quantize the weights to {', '.join(FORMATS)}; or bf16, to only cast.",
+        ),
     ] = None,
     targets: Annotated[
         list[str] | None,
-        typer.Option("--target", help=f"{', '.join(TARGETS)}. Repeatable.", show_default="cpu"),
+        typer.Option(
+            "--target",
+            metavar="TARGET",
+            help=f"{', '.join(TARGETS)}. Repeatable.",
+            show_default="cpu",
+        ),
     ] = None,
     cpu: Annotated[
         str | None,

@@ -22,7 +22,9 @@ Inputs = Annotated[
 EntryName = Annotated[
     str | None, typer.Option("--entry", metavar="NAME", help="Which of several entries.")
 ]
-TargetName = Annotated[str, typer.Option("--target", help=f"auto, {', '.join(TARGETS)}.")]
+TargetName = Annotated[
+    str, typer.Option("--target", metavar="TARGET", help=f"auto, {', '.join(TARGETS)}.")
+]
 
 
 def run(

@@ -103,9 +103,7 @@ class Function:
                 value = convert(np.asarray(value), first.dtype, what)
             if getattr(value, "dtype", None) == first.dtype and value.shape == first.shape:
                 return [value]
-        elif (is_mx(value) or is_key(jax.typeof(value))) and Tensor.of(
-            tensor.name, value
-        ) == tensor:
+        elif _is_composite(value) and Tensor.of(tensor.name, value) == tensor:
             parts = jax.tree.leaves(value) if is_mx(value) else [jax.random.key_data(value)]
             if [(x.shape, x.dtype) for x in parts] == [(x.shape, x.dtype) for x in expected]:
                 return parts
@@ -126,6 +124,10 @@ class Function:
     def __repr__(self) -> str:
         sides = (self._entry.inputs, self._entry.outputs)
         return "{}({}) -> ({})".format(self.name, *(", ".join(map(str, side)) for side in sides))
+
+
+def _is_composite(value: Any) -> bool:
+    return is_mx(value) or (isinstance(value, jax.Array) and is_key(value))
 
 
 def _passes_for(value: Any, dtype: np.dtype) -> bool:

@@ -93,7 +93,7 @@ def _functions(fn: Any, args: tuple[Any, ...]) -> dict[str, tuple[Any, tuple[Any
     for name, call in fn.items():
         manifest.check_entry_name(name)
         match call:
-            case [function, [*arguments]] if callable(function):
+            case [function, tuple(arguments) | list(arguments)] if callable(function):
                 functions[name] = (function, tuple(arguments))
             case _:
                 raise JaxmxTypeError(
