@@ -3,11 +3,12 @@
 import io
 from typing import Any
 
-from iree.compiler import ir, passmanager
+from iree.compiler import ir
 
 from jaxmx.errors import CompileError
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
+from jaxmx.lowering.repairs import find, repair
 from jaxmx.lowering.targets import Target
 
 
@@ -15,8 +16,7 @@ def resolve(stablehlo: str, target: Target, aliases: dict[int, Alias]) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
-        # IREE corrupts a module in which its own, later CSE leaves a reshape with a single use.
-        passmanager.PassManager.parse("builtin.module(inline,cse)").run(module.operation)
+        repair(module)
         _resolve_calls(module, target)
         _alias_results(module, aliases)
         bytecode = io.BytesIO()
@@ -67,13 +67,5 @@ def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:
 
 
 def _kernel_calls(module: Any) -> list[Any]:
-    calls = []
-
-    def collect(operation: Any) -> Any:
-        is_call = operation.name == "stablehlo.custom_call"
-        if is_call and operation.attributes["call_target_name"].value in problems.CALL_TARGETS:
-            calls.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(collect)
-    return calls
+    calls = find(module, "stablehlo.custom_call")
+    return [x for x in calls if x.attributes["call_target_name"].value in problems.CALL_TARGETS]

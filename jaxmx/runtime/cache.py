@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 import warnings
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from jaxmx.files import replacing
 
 DEFAULT_LIMIT_MB = 1024
 _SUFFIX = ".jaxmx-module"
+# A half-written file this old was left by a process that was killed.
+_ABANDONED_SECONDS = 24 * 3600
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -53,14 +56,18 @@ def _digest(key: str, module: bytes) -> bytes:
 
 def _limit_bytes() -> float:
     text = os.environ.get("JAXMX_CACHE_MB") or DEFAULT_LIMIT_MB
-    try:
-        return float(text) * 2**20
-    except ValueError:
-        raise JaxmxValueError(f"JAXMX_CACHE_MB must be a number, not {text!r}") from None
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 2**20
+    raise JaxmxValueError(f"JAXMX_CACHE_MB must be a number of megabytes, not {text!r}")
 
 
 def _evict(limit: float) -> None:
     """Remove the least recently used modules until the rest fit."""
+    for path in cache_directory().glob("." + "[0-9a-f]" * 16 + ".partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
     entries = []
     for path in cache_directory().glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):  # another process may be evicting too

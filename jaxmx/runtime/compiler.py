@@ -16,6 +16,8 @@ from jaxmx.runtime import cache
 COMMON_FLAGS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
+    # Constants are then computed once at loading, which spares a second run of the compiler.
+    "--iree-opt-const-eval=false",
     "--mlir-print-op-on-diagnostic=false",
 )
 
@@ -43,14 +45,17 @@ def compile_module(
     from jaxmx.lowering.resolve import resolve
     from jaxmx.runtime import diagnostics
 
-    def run(source: bytes) -> subprocess.CompletedProcess[bytes]:
+    def run(source: bytes, *more: str) -> subprocess.CompletedProcess[bytes]:
         # Its own process, so that Ctrl-C stops it and a crash in it is only an error.
         command = [str(iree_tool("iree.compiler", "_mlir_libs", "iree-compile")), "-", *flags]
-        return subprocess.run(command, input=source, capture_output=True, check=False)
+        return subprocess.run([*command, *more], input=source, capture_output=True, check=False)
 
     with diagnostics.explaining_syntax(stablehlo, with_locations, target):
         source = resolve(stablehlo, target, aliases)
     result = run(source)
+    if b"does not dominate this use" in result.stderr:
+        # Fusing a value that has several uses is faster, but IREE sometimes misplaces it.
+        result = run(source, "--iree-dispatch-creation-fuse-multi-use=false")
     if result.returncode:
         raise diagnostics.explain(result, stablehlo, with_locations, target, run)
     cache.store(key, result.stdout)

@@ -9,6 +9,7 @@ from jaxmx.lowering.workarounds import placement as placement
 from jaxmx.lowering.workarounds import complex_numbers as complex_numbers
 from jaxmx.lowering.workarounds import narrow_floats as narrow_floats
 from jaxmx.lowering.workarounds import integers as integers
+from jaxmx.lowering.workarounds import float64 as float64
 from jaxmx.lowering.workarounds import elementary as elementary
 from jaxmx.lowering.workarounds import trigonometry as trigonometry
 from jaxmx.lowering.workarounds import reductions as reductions

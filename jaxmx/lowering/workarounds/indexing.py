@@ -9,7 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmx.lowering.workarounds.fence import fence
 from jaxmx.lowering.workarounds.rules import Operation, stock, workaround
+
+# A slice's start has to come back from the device, which only pays for a window of many rows.
+MOST_ROWS_OF_ONE_WINDOW = 1024
 
 _Mode = lax.GatherScatterMode
 _COMBINE: dict[str, Callable[..., Any]] = {
@@ -52,10 +56,20 @@ def _gather(op: Operation, operand: jax.Array, indices: jax.Array) -> jax.Array:
     return op.stock(operand, clamped if clamped.dtype == jnp.int64 else clamped.astype(jnp.int32))
 
 
+@workaround("slice", when=lambda op: max(op.params["strides"] or (1,), default=1) > 1)
+def _strided_slice(op: Operation, x: jax.Array) -> jax.Array:
+    """As a gather, because IREE cannot gather from a strided slice, or reverse one."""
+    x = op.bind(x, strides=None)
+    for axis, stride in enumerate(op.params["strides"]):
+        if stride > 1:
+            places = lax.iota(jnp.int32, op.results[0].shape[axis]) * stride
+            x = jnp.take(x, places, axis, mode="clip")
+    return x
+
+
 @workaround("dynamic_update_slice")
 def _update_slice(op: Operation, operand: jax.Array, update: jax.Array, *starts: Any) -> jax.Array:
-    # Fused with the write, an update that reads the operand would see its own output.
-    return op.stock(operand, lax.optimization_barrier(update), *starts)
+    return op.stock(operand, fence(update, operand), *starts)
 
 
 class _Windows(NamedTuple):
@@ -70,7 +84,7 @@ class _Windows(NamedTuple):
 def _scatter(op: Operation, operand: jax.Array, indices: jax.Array, updates: jax.Array) -> Any:
     if not operand.size or not updates.size:
         return operand
-    windows = _as_windows(op, operand.shape, indices, updates)
+    windows = _as_windows(op, operand.shape, fence(indices, operand), fence(updates, operand))
     if op.takes(jax.dtypes.prng_key):
         data = jax.random.key_data(windows.updates)
         starts = [*windows.starts, jnp.zeros(len(data), jnp.int32)]
@@ -78,7 +92,23 @@ def _scatter(op: Operation, operand: jax.Array, indices: jax.Array, updates: jax
         return jax.random.wrap_key_data(result, impl=jax.random.key_impl(operand))
     if op.name == "scatter" and op.params["update_jaxpr"] is not None:
         return _apply(op, operand, windows)
-    if len(windows.valid) == 1:
+    if op.takes(jnp.bool_):
+        # IREE cannot scatter single bits.
+        as_bytes = {
+            "scatter": lax.scatter,
+            "scatter-add": lax.scatter_max,
+            "scatter-max": lax.scatter_max,
+        }
+        scatter, numbers = as_bytes.get(op.name, lax.scatter_min), op.params["dimension_numbers"]
+        result = scatter(
+            operand.astype(jnp.int8),
+            indices,
+            updates.astype(jnp.int8),
+            numbers,
+            mode=op.params["mode"],
+        )
+        return result != 0
+    if len(windows.valid) == 1 and _as_rows(operand, windows)[1].size > MOST_ROWS_OF_ONE_WINDOW:
         return _update_window(_COMBINE[op.name], operand, jax.tree.map(lambda x: x[0], windows))
     if op.name == "scatter":
         return _set(operand, windows, op.params["unique_indices"])
@@ -141,11 +171,15 @@ def _as_rows(operand: jax.Array, windows: _Windows) -> tuple[jax.Array, jax.Arra
 def _set(operand: jax.Array, windows: _Windows, unique: bool) -> jax.Array:
     """A dropped window repeats the last one that is kept, so the operand needs no spare row."""
     matrix, rows, updates = _as_rows(operand, windows)
-    numbers = jnp.arange(len(rows), dtype=jnp.int32)
-    last = jnp.where(windows.valid, numbers, -1).max()
-    chosen = jnp.where(windows.valid, numbers, last)
-    rows = take_rows(rows, chosen)
-    updates = jnp.where(last >= 0, take_rows(updates, chosen), take_rows(matrix, rows))
+    any_kept = windows.valid
+    if len(rows) > 1:
+        numbers = jnp.arange(len(rows), dtype=jnp.int32)
+        last = jnp.where(windows.valid, numbers, -1).max(keepdims=True)
+        chosen, any_kept = jnp.where(windows.valid, numbers, last), last >= 0
+        rows, updates = take_rows(rows, chosen), take_rows(updates, chosen)
+    # The old rows count only where nothing changes, so reading them needs no fence.
+    updates = jnp.where(any_kept[:, None, None], updates, take_rows(matrix, rows))
+    unique = unique or len(rows) == 1
     params = {"update_jaxpr": None, "update_consts": (), "unique_indices": unique}
     return _scatter_rows(lax.scatter_p, matrix, rows, updates, **params).reshape(operand.shape)
 
@@ -153,20 +187,23 @@ def _set(operand: jax.Array, windows: _Windows, unique: bool) -> jax.Array:
 def _accumulate(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
     """A dropped window holds the value that changes nothing."""
     matrix, rows, updates = _as_rows(operand, windows)
-    updates = jnp.where(windows.valid[:, None, None], updates, _identity(op.name, operand.dtype))
-    params = op.params | {"unique_indices": False}
+    updates = jnp.where(
+        windows.valid[:, None, None],
+        updates,
+        identity(op.name.removeprefix("scatter-"), operand.dtype),
+    )
+    params = op.params | {"unique_indices": len(rows) == 1}
     return _scatter_rows(op.primitive, matrix, rows, updates, **params).reshape(operand.shape)
 
 
-def _identity(name: str, dtype: Any) -> np.ndarray:
-    if dtype == jnp.bool_:
-        low, high = 0, 1
-    elif jnp.issubdtype(dtype, jnp.integer):
+def identity(name: str, dtype: Any) -> np.ndarray:
+    """The value that an operation of this name changes nothing with."""
+    if jnp.issubdtype(dtype, jnp.integer):
         low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     else:
         low, high = -math.inf, math.inf
-    values = {"add": -0.0, "sub": 0, "mul": 1, "min": high, "max": low}
-    return np.array(values[name.removeprefix("scatter-")], dtype)
+    values = {"add": -0.0, "sum": 0, "sub": 0, "mul": 1, "min": high, "max": low}
+    return np.array(values[name], dtype)
 
 
 def _scatter_rows(primitive: Any, matrix: Any, rows: Any, updates: Any, **params: Any) -> Any:
@@ -175,5 +212,5 @@ def _scatter_rows(primitive: Any, matrix: Any, rows: Any, updates: Any, **params
         "indices_are_sorted": False,
         "mode": _Mode.PROMISE_IN_BOUNDS,
     }
-    updates = lax.optimization_barrier(updates.reshape(rows.size, -1))
+    updates = updates.reshape(rows.size, -1)
     return stock(primitive, matrix, rows.reshape(-1, 1), updates, **params)

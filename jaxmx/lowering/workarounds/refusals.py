@@ -2,6 +2,8 @@
 
 from typing import Any, NoReturn
 
+import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from jaxmx.errors import CompileError
@@ -35,3 +37,16 @@ def refuse(what: str, reason: str) -> NoReturn:
 @workaround(*_REASON_FOR)
 def _refuse_by_name(op: Operation, *operands: Any) -> NoReturn:
     refuse(op.name, _REASON_FOR[op.name])
+
+
+def _makes_tiny_type(op: Operation) -> bool:
+    dtype = op.results[0].dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jax.dtypes.itemsize_bits(dtype) < 16
+    return jnp.issubdtype(dtype, jnp.integer) and jax.dtypes.itemsize_bits(dtype) < 8
+
+
+@workaround("convert_element_type", "bitcast_convert_type", when=_makes_tiny_type)
+def _refuse_tiny_type(op: Operation, x: jax.Array) -> NoReturn:
+    reason = "IREE gets that type wrong, where jaxmx.quantize and fake_quantize do not need it"
+    refuse(f"a cast to {op.results[0].dtype}", reason)

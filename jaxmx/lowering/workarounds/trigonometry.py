@@ -2,27 +2,19 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmx.lowering.workarounds.polynomials import polynomial
 from jaxmx.lowering.workarounds.rules import Operation, workaround
 
 _WORD = 32
 _MASK = 2**_WORD - 1
 # Words of zeros before the point of 1 / 2π, for the exponents of numbers near 1.
 _LEADING_WORDS = 2
-
-
-def polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
-    """With the constant term first."""
-    total = jnp.full_like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
 
 
 @workaround("sin", "cos", "tan", when=lambda op: op.takes(jnp.floating), x64=True)

@@ -1,4 +1,4 @@
-"""The derivatives of max- and min-pooling, which IREE does not compile."""
+"""Pooling: IREE does not compile the derivatives of max and min, and misreads some padding."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmx.lowering.workarounds.indexing import take_rows
+from jaxmx.lowering.workarounds.indexing import identity, take_rows
 from jaxmx.lowering.workarounds.rules import Operation, workaround
 
 
@@ -112,3 +112,19 @@ def _pool_gradient(op: Operation, slopes: jax.Array, x: jax.Array) -> jax.Array:
     won = take_rows(_winners(op, x, axes), rows) == jnp.where(covers, places, -1)[..., None]
     gathered = jnp.where(won, take_rows(_as_rows(slopes, axes), rows), 0)
     return _from_rows(gathered.sum(axis=0), x.shape, axes)
+
+
+def _looks_cumulative(op: Operation) -> bool:
+    axes = zip(
+        op.operands[0].shape, op.params["window_dimensions"], op.params["padding"], strict=True
+    )
+    return any(size == window and size - 1 in pads and all(pads) for size, window, pads in axes)
+
+
+@workaround("reduce_window_sum", "reduce_window_max", "reduce_window_min", when=_looks_cumulative)
+def _pad_first(op: Operation, x: jax.Array) -> jax.Array:
+    """IREE takes a window over a whole padded axis for a running sum, whatever the other pad."""
+    pads = zip(op.params["padding"], op.params["base_dilation"], strict=True)
+    fill = identity(op.name.removeprefix("reduce_window_"), x.dtype)
+    padded = lax.pad(x, fill, [(low, high, dilation - 1) for (low, high), dilation in pads])
+    return op.stock(padded, padding=((0, 0),) * x.ndim, base_dilation=(1,) * x.ndim)
