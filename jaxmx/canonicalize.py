@@ -106,7 +106,7 @@ def _constants(jaxpr: Jaxpr) -> dict[Any, Literal]:
 
 def _constant_alpha(fold: JaxprEqn) -> float | None:
     alpha = fold.invars[3]
-    return float(alpha.val) if isinstance(alpha, Literal) and not alpha.aval.shape else None
+    return float(alpha.val) if isinstance(alpha, Literal) and not np.ndim(alpha.val) else None
 
 
 def _merge(first: JaxprEqn | None, second: JaxprEqn) -> JaxprEqn | None:

@@ -25,8 +25,8 @@ def round_bf16(x: jax.Array) -> jax.Array:
 
 
 def dot_general(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
-    sums = _bf16_dot(*_bf16_operands(operands, lhs, rhs), lhs, rhs)
-    return apply_factors(sums, operands, lhs, rhs)
+    a, b = _bf16_operands(operands, lhs, rhs)
+    return apply_factors(_bf16_dot(a, b, lhs, rhs), operands, lhs, rhs)
 
 
 def fenced_dot_general(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
@@ -61,7 +61,8 @@ def unscaled_values(arrays: Sequence[jax.Array], side: Side) -> jax.Array:
     """What an operand puts into the sum, as f32 values that bf16 holds exactly."""
     if side.format is None:
         return round_bf16(arrays[0])
-    return array_codec.dequantize(*arrays[:2], None, format=side.format, padding=side.padding)
+    codes, scales, _ = arrays
+    return array_codec.dequantize(codes, scales, None, format=side.format, padding=side.padding)
 
 
 def apply_factors(sums: jax.Array, operands: Sequence[Any], lhs: Side, rhs: Side) -> jax.Array:

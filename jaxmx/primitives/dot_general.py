@@ -136,7 +136,7 @@ def _abstract_eval(*operands: ShapedArray, lhs: Side, rhs: Side) -> ShapedArray:
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, lhs: Side, rhs: Side) -> Any:
     groups = zip(split_operands(operands, lhs), split_operands(axes, lhs), (lhs, rhs), strict=True)
-    arrays, sides, mapped = [], [], []
+    arrays, sides, mapped = list[Any](), [], []
     for group, group_axes, side in groups:
         mapped.append(any(axis is not None for axis in group_axes))
         if mapped[-1]:

@@ -140,7 +140,8 @@ def _for_each_row(value: Any, x: jax.Array) -> jax.Array:
         return values
     if isinstance(x, jax.core.Tracer):
         return jax.sharding.reshard(values, sharding.update(spec=rows))
-    return jax.device_put(values, x.sharding.update(spec=rows))
+    placed: Any = x.sharding
+    return jax.device_put(values, placed.update(spec=rows))
 
 
 def _noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -112,11 +112,12 @@ def test_rewrites_reach_nested_functions(nest):
     assert set(alphas_left(nest(rewritable), T, 4.5)) == {32}
 
 
-def test_results_agree_with_and_without_it(run):
-    def f(t, alpha):
-        return [nest(rewritable)(t, alpha) for nest in NESTINGS[1:]]
+def nested(t, alpha):
+    return [nest(rewritable)(t, alpha) for nest in (in_while, in_vmap, NESTINGS[-1])]
 
-    for t, values in run(canonicalize(f), T, 4.5) + jax.jit(f)(T, 4.5):
+
+def test_results_agree_with_and_without_it(run):
+    for t, values in run(canonicalize(nested), T, 4.5) + jax.jit(nested)(T, 4.5):
         np.testing.assert_array_equal(reference.values(t), 32 * VALUES)
         np.testing.assert_array_equal(values, 2.25 * VALUES)
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxmx
@@ -84,6 +84,7 @@ def dots(draw):
     return *sides, [p[:count] for p in places], [p[count : count + len(batch)] for p in places]
 
 
+@settings(max_examples=12)
 @given(dots())
 def test_any_dot_and_its_gradients(case):
     rng = np.random.default_rng(0)

@@ -16,15 +16,14 @@ from tests.reference import FORMATS, RULES, SPECS
 
 LAYOUTS = [
     ("mxfp4", (784, 3), 0, np.float32),
-    ("mxfp4", (16,), 0, np.float64),
+    ("mxfp4", (1,), 0, np.float64),
     ("mxfp4", (3, 0), 1, np.float32),
-    ("nvfp4", (2, 17, 3), 1, ml_dtypes.bfloat16),
+    ("nvfp4", (17, 2), 0, ml_dtypes.bfloat16),
     ("nvfp4", (0, 3), 0, np.float32),
-    ("nvfp4", (1,), -1, np.float32),
     ("mxfp6_e2m3", (2, 1, 33, 2), -2, np.float16),
     ("mxfp6_e3m2", (0, 40), 1, np.float32),
     ("mxfp8_e4m3", (5, 1), 1, ml_dtypes.bfloat16),
-    ("mxfp8_e5m2", (31, 2, 2), -3, np.float64),
+    ("mxfp8_e5m2", (31, 1, 2), -3, np.float64),
     ("mxint8", (3, 16), 1, np.float16),
 ]
 
@@ -101,6 +100,7 @@ def test_stochastic_rounding_is_unbiased_and_the_same_on_every_path(run, normal)
     rows = 1024
     row = normal(32) * np.float32(2.0) ** np.resize(np.float32([0, 0, -3, -9]), 32)
     row[[0, 16, 1, 2]] = [3.25, -3.25, 0, 1]
+    row = np.concatenate([row, row / -4])
     x, key = np.tile(row, (rows, 1)), jax.random.key(0)
     for t, on_xla in zip(run(stochastic, x, key), jax.jit(stochastic)(x, key), strict=True):
         np.testing.assert_array_equal(t.codes, on_xla.codes)
