@@ -130,8 +130,11 @@ def _multiply(
         if is_packed(x):
             run.uses.add(Use(x.name, "kernel", is_weight=x.ndim > 1 and not is_incidental))
         elif side.contracted and not is_incidental:
-            lengths = (x.shape[max(side.contracted)], _contracted_size(x, side))
-            run.uses.update(Use(name, "dense", lengths=lengths) for name in source.matrices)
+            last = max(side.contracted) - x.ndim
+            lengths = (x.shape[last], _contracted_size(x, side))
+            for name in source.matrices:
+                axis = {-1: -2, -2: -1}.get(last, last) if name in source.swapped else last
+                run.uses.add(Use(name, "dense", lengths=lengths, axis=axis))
     chosen = run.policy and run.policy.choose(operands, sources)
     if not chosen or not sides[0].contracted:
         return contract(operands, sides, run.dot)

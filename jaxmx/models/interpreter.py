@@ -25,6 +25,7 @@ class Use(NamedTuple):
     reason: str = ""
     is_weight: bool = False  # whether this use shows a weight that is blocked along the right axis
     lengths: tuple[int, ...] = ()  # of what a dense matmul contracts
+    axis: int = -1  # the leaf's axis that this most likely is
 
 
 Rule = Callable[["Interpreter", core.JaxprEqn, list[Any], list[Source]], Sequence[Any]]

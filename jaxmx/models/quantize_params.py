@@ -18,6 +18,8 @@ from jaxmx.models.weights import Weight, find_weights, standing_for
 from jaxmx.primitives.quantize import quantize
 from jaxmx.tensor import MXTensor, is_mx
 
+ELEMENTS_AT_ONCE = 1 << 22  # the scale search holds several copies of what it works on
+
 _quantize = jax.jit(quantize, static_argnums=(1, 2, 3))
 
 
@@ -62,7 +64,7 @@ def quantize_params(
 
     if calibration is None:
         packed = {
-            name: _quantize(leaves[name], spec.name, axis, scale)
+            name: _in_pieces(leaves[name], spec, axis, scale)
             for name, (spec, axis) in distinct.items()
         }
     else:
@@ -146,6 +148,31 @@ def _calibrate(measured: Calibration, batches: Iterable[Any], arguments: int) ->
         raise JaxmxValueError("calibration is empty; give at least one tuple of arguments")
 
 
+def _tensor_scale(values: Any, format: Format) -> Any:
+    """The one that `quantize` would give the whole weight, if the format has one."""
+    if format.scale != "e4m3":
+        return None
+    amax, tiny = np.float32(max(values.max(), -values.min())), np.finfo(np.float32).tiny
+    largest = np.float32(E4M3.largest * format.element.largest)
+    return np.float32(1) if amax < tiny else max(amax / largest, tiny)
+
+
+def _in_pieces(leaf: Any, format: Format, axis: int, scale: str | None) -> MXTensor:
+    """`quantize`, a few rows at a time. A traced or sharded weight is left to the compiler."""
+    is_traced = isinstance(leaf, jax.core.Tracer)
+    is_sharded = isinstance(leaf, jax.Array) and not is_traced and len(leaf.devices()) > 1
+    if is_traced or is_sharded or leaf.size <= ELEMENTS_AT_ONCE:
+        return _quantize(leaf, format.name, axis, scale)
+    along = int(axis == -leaf.ndim)  # the leaves' first axis
+    count, tensor_scale = leaf.shape[along], _tensor_scale(leaf, format)
+    step, pieces = max(ELEMENTS_AT_ONCE * count // leaf.size, 1), []
+    for start in range(0, count, step):
+        rows = leaf[*[slice(None)] * along, start : start + step]
+        piece = _quantize(rows, format.name, axis, scale, tensor_scale=tensor_scale)
+        pieces.append(jax.block_until_ready(piece))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *pieces)
+
+
 def _with_gptq(
     measured: Calibration,
     name: str,
@@ -158,10 +185,7 @@ def _with_gptq(
     values = np.moveaxis(np.asarray(leaf, np.float32), axis, -1)
     *rows, length = values.shape
     values = values.reshape(-1, length)
-    tensor_scale = np.float32(1)
-    if format.scale == "e4m3" and values.any():
-        wanted = abs(values).max() / np.float32(E4M3.largest * format.element.largest)
-        tensor_scale = max(wanted, np.finfo(np.float32).tiny)
+    tensor_scale = _tensor_scale(values, format) or np.float32(1)
     codes = np.empty(values.shape, np.uint8)
     scales = np.empty((len(values), format.blocks(length)), np.uint8)
     factors = np.empty(len(values), np.float32)

@@ -19,6 +19,7 @@ class Source(NamedTuple):
     picked: bool = False  # a weight that data chose, such as an expert
     leaves: frozenset[str] = frozenset()  # the leaves behind a weight
     matrices: frozenset[str] = frozenset()  # those that never shrank to a vector on the way
+    swapped: frozenset[str] = frozenset()  # those whose last two axes have changed places
 
     @property
     def is_weight(self) -> bool:
@@ -111,6 +112,10 @@ def _of_results(equation: JaxprEqn, operands: list[Source]) -> list[Source]:
     picks = name in ("gather", "dynamic_slice") and is_matrix(params["slice_sizes"])
     if picks and operands[0].is_weight and result.data:
         result = operands[0]._replace(picked=True)
+    elif name == "transpose" and result.matrices:
+        *_, second_last, last = params["permutation"]
+        if second_last > last:
+            result = result._replace(swapped=result.swapped ^ result.matrices)
     elif result.params and (name in DOTS or name == "conv_general_dilated"):
         # Only a product of weights, such as a merged adapter, is still a weight.
         of_weights = not result.picked and all(source.params for source in operands)

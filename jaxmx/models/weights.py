@@ -59,8 +59,14 @@ def find_weights(model: Model, format_of: Callable[[str], str | None]) -> dict[s
 
 def _is_worth_storing(t: MXTensor, uses: list[Use]) -> bool:
     """Embeddings, convolution kernels and weights that are decoded on their way to a matmul."""
-    is_weight = any(use.is_weight or t.shape[t.axis] in use.lengths for use in uses)
+    is_weight = any(use.is_weight or _contracts(use, t) for use in uses)
     return is_weight and t.nbytes < math.prod(t.shape) * t.dtype.itemsize
+
+
+def _contracts(use: Use, t: MXTensor) -> bool:
+    """Whether a matmul of values derived from `t` runs along its block axis, going by sizes."""
+    fitting = [axis for axis in range(-t.ndim, 0) if t.shape[axis] in use.lengths]
+    return t.axis == use.axis if use.axis in fitting else t.axis in fitting
 
 
 def _stand_in(leaf: Any, axis: int, format: Format) -> MXTensor:

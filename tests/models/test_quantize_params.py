@@ -68,6 +68,16 @@ def test_weights_are_blocked_along_their_last_contracted_axis_and_the_rest_stay(
     assert axes(result) == dict.fromkeys(shapes) | expected
 
 
+def test_square_weights_that_are_changed_before_their_matmul():
+    def model(p, x):
+        fused = x @ jnp.concatenate([p["query"], p["key"]], axis=1)
+        return fused, x @ (p["normed"] / jnp.linalg.norm(p["normed"], axis=1, keepdims=True)).T
+
+    params = dict.fromkeys(["query", "key", "normed"], jax.ShapeDtypeStruct((64, 64), np.float32))
+    result = jax.eval_shape(lambda p: jaxmx.quantize_params(model, p, X), params)
+    assert axes(result) == {"query": 0, "key": 0, "normed": 1}
+
+
 def test_a_tied_embedding_is_one_tensor_that_serves_both_uses():
     def model(table, tokens):
         return table[tokens] @ table.T
@@ -105,6 +115,14 @@ def test_without_calibration_a_weight_is_plainly_quantized(scale):
     result = jaxmx.quantize_params(mlp, MLP, X, **options)["first"]["w"]
     expected = jaxmx.quantize(MLP["first"]["w"], "mxfp4", axis=0, scale=scale)
     jax.tree.map(np.testing.assert_array_equal, result, expected)
+
+
+@pytest.mark.parametrize(("format", "axis"), [("nvfp4", 0), ("mxfp4", 1)])
+def test_a_large_weight_is_the_same_when_quantized_in_pieces(format, axis, monkeypatch):
+    monkeypatch.setattr("jaxmx.models.quantize_params.ELEMENTS_AT_ONCE", 64 * 32)
+    w = jnp.asarray(normal(0, 64, 64))
+    result = jaxmx.quantize_params(lambda w, x: x @ (w.T if axis else w), w, X, format=format)
+    jax.tree.map(np.testing.assert_array_equal, result, jaxmx.quantize(w, format, axis, "mse"))
 
 
 def test_a_bf16_model_keeps_its_dtypes():
