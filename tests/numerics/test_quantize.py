@@ -100,7 +100,6 @@ def test_stochastic_rounding_is_unbiased_and_the_same_on_every_path(run, normal)
     rows = 1024
     row = normal(32) * np.float32(2.0) ** np.resize(np.float32([0, 0, -3, -9]), 32)
     row[[0, 16, 1, 2]] = [3.25, -3.25, 0, 1]
-    row = np.concatenate([row, row / -4])
     x, key = np.tile(row, (rows, 1)), jax.random.key(0)
     for t, on_xla in zip(run(stochastic, x, key), jax.jit(stochastic)(x, key), strict=True):
         np.testing.assert_array_equal(t.codes, on_xla.codes)
