@@ -15,10 +15,11 @@ from jax.extend import core
 from jaxmx import jaxprs
 
 _UPDATES = ("dynamic_update_slice", "scatter", "reshape")
-_ELEMENTWISE = frozenset(
+_ELEMENTWISE_NAMES = (
     "abs add and broadcast_in_dim convert_element_type div eq ge gt integer_pow le lt max min mul "
-    "ne neg not or rsqrt select_n sqrt square sub xor".split()
+    "ne neg not or rsqrt select_n sqrt square sub xor"
 )
+_ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 
 
 class Alias(NamedTuple):
@@ -73,21 +74,14 @@ def _origins(jaxpr: Any, known: dict[int, list[int | None]]) -> list[int | None]
     for equation in jaxpr.eqns:
         if equation.primitive.name.startswith(_UPDATES):
             origins[id(equation.outvars[0])] = origins.get(id(equation.invars[0]))
-        for body in _bodies(equation):
-            # Control flow puts its own operands first, and a scan's slices have another shape.
-            operands = equation.invars[len(equation.invars) - len(body.invars) :]
-            for result, place in zip(equation.outvars, _origins(body, known), strict=True):
-                if place is not None and _kind(operands[place]) == _kind(body.invars[place]):
-                    origins.setdefault(id(result), origins.get(id(operands[place])))
+        # IREE copies an array that a loop updates, so only calls are followed.
+        elif (body := jaxprs.called_jaxpr(equation)) is not None:
+            places = _origins(getattr(body, "jaxpr", body), known)
+            for result, place in zip(equation.outvars, places, strict=True):
+                if place is not None:
+                    origins[id(result)] = origins.get(id(equation.invars[place]))
     known[id(jaxpr)] = [origins.get(id(result)) for result in jaxpr.outvars]
     return known[id(jaxpr)]
-
-
-def _bodies(equation: core.JaxprEqn) -> list[Any]:
-    params = equation.params
-    by_name = {"while": params.get("body_jaxpr"), "scan": params.get("jaxpr")}
-    body = by_name.get(equation.primitive.name) or jaxprs.called_jaxpr(equation)
-    return [getattr(x, "jaxpr", x) for x in params.get("branches", [body] if body else [])]
 
 
 class _SoleReaders:

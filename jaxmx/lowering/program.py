@@ -16,7 +16,7 @@ from jaxmx import jaxprs
 from jaxmx.canonicalize import canonicalize_jaxpr
 from jaxmx.lowering import calls, donation, portable
 from jaxmx.lowering.closures import is_buffer, lift_closures
-from jaxmx.lowering.workarounds import lower_for_iree
+from jaxmx.lowering.workarounds import lower_for_iree, placement, refusals
 
 # JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
 source_info_util.register_exclusion(f"{Path(jaxprs.__file__).parent}{os.sep}")
@@ -78,12 +78,12 @@ class Program:
 
     def lower(self, *, kernels: bool) -> jax.stages.Lowered:
         """StableHLO with custom calls for the kernels, or portable StableHLO without."""
-        with jax.enable_x64(self.x64), jax.set_mesh(None):
+        with jax.enable_x64(self.x64), jax.set_mesh(None), refusals.explaining(self.jaxpr):
             return lower_for_iree(self._trace(kernels))
 
     def _trace(self, kernels: bool) -> jax.stages.Traced:
         choose = calls.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
-        closed = jaxprs.substitute(self.jaxpr, choose)
+        closed = jaxprs.substitute(self.jaxpr, lambda e: choose(e) or placement.choose_rule(e))
 
         def main(*buffers: Any) -> list[Any]:
             inputs = [

@@ -14,6 +14,8 @@ def _names(names: str) -> frozenset[str]:
 
 _OWN_KERNELS = _names("case custom_call dynamic_update_slice if scatter while")
 _PRODUCTS = _names("convolution dot_general")
+_MATERIALIZED = _OWN_KERNELS | _PRODUCTS | _names("concatenate optimization_barrier pad reduce")
+_SLICES = _names("dynamic_slice slice")
 _MOVES = _names("broadcast_in_dim convert reshape transpose")
 
 
@@ -24,8 +26,22 @@ def repair(module: Any) -> None:
         if fence.MARK in barrier.attributes:
             _settle_fence(barrier)
     for convert in find(module, "stablehlo.convert"):
-        if _widens_unsigned(convert) and _reaches_product(convert.result):
+        if _widens_unsigned(convert) and _reaches(convert.result, _PRODUCTS):
             _hide_convert(convert)
+    for negate in find(module, "stablehlo.negate"):
+        is_float = isinstance(negate.result.type.element_type, ir.FloatType)
+        if is_float and _reaches(negate.result, _names("reduce")):
+            _multiply_instead(negate)
+    known: dict[Any, bool] = {}
+    for gather in find(module, "stablehlo.gather") + find(module, "stablehlo.reverse"):
+        # Fused with such a slice, a vectorized gather reads it as if it had no gaps.
+        if _has_gaps(gather.operands[0], known):
+            gather.operands[0] = behind_barrier(gather.operands[0], gather)
+
+
+def behind_barrier(value: Any, user: Any) -> Any:
+    with ir.InsertionPoint(user), user.location:
+        return ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value]).result
 
 
 def find(module: Any, name: str) -> list[Any]:
@@ -44,8 +60,7 @@ def _settle_fence(barrier: Any) -> None:
     """Reduce a fence to a barrier on its value, or to nothing."""
     value, target = barrier.operands
     if _may_fuse(target, value):
-        with ir.InsertionPoint(barrier), barrier.location:
-            value = ir.Operation.create(barrier.name, [value.type], [value]).result
+        value = behind_barrier(value, barrier)
     barrier.results[0].replace_all_uses_with(value)
     barrier.erase()
 
@@ -72,6 +87,25 @@ def _may_fuse(target: Any, value: Any) -> bool:
     return False
 
 
+def _has_gaps(value: Any, known: dict[Any, bool]) -> bool:
+    """Whether the kernel that reads `value` could be reading a slice that is not contiguous."""
+    pending, visited = [value], set()
+    while pending:
+        if (found := pending.pop()) in visited or known.get(found) is False:
+            continue
+        visited.add(found)
+        name = getattr(found.owner, "name", None)
+        if name in _SLICES:
+            whole, part = found.owner.operands[0].type.shape, found.type.shape
+            first = next((axis for axis, size in enumerate(part) if size > 1), len(part))
+            if whole[first + 1 :] != part[first + 1 :]:
+                return True
+        if name and name not in _MATERIALIZED:
+            pending += list(found.owner.operands)[: 1 if name in _SLICES else None]
+    known |= dict.fromkeys(visited, False)
+    return False
+
+
 def _widens_unsigned(convert: Any) -> bool:
     source, result = convert.operands[0].type.element_type, convert.result.type.element_type
     is_signed = re.fullmatch(r"(b?f|i)\d+", str(result))
@@ -80,12 +114,9 @@ def _widens_unsigned(convert: Any) -> bool:
     )
 
 
-def _reaches_product(value: Any) -> bool:
+def _reaches(value: Any, names: frozenset[str]) -> bool:
     users = (use.owner.operation for use in value.uses)
-    return any(
-        user.name in _PRODUCTS or (user.name in _MOVES and _reaches_product(user.result))
-        for user in users
-    )
+    return any(x.name in names or (x.name in _MOVES and _reaches(x.result, names)) for x in users)
 
 
 def _hide_convert(convert: Any) -> None:
@@ -95,3 +126,16 @@ def _hide_convert(convert: Any) -> None:
         size = ir.Operation.create("stablehlo.abs", [copy.type], [copy])
     convert.result.replace_all_uses_with(size.result)
     convert.erase()
+
+
+def _multiply_instead(negate: Any) -> None:
+    """A sum of negated values would become a subtraction, which CUDA's reductions cannot tile."""
+    kind = negate.result.type
+    with ir.InsertionPoint(negate), negate.location:
+        value = ir.DenseElementsAttr.get_splat(kind, ir.FloatAttr.get(kind.element_type, -1.0))
+        factor = ir.Operation.create("stablehlo.constant", [kind], attributes={"value": value})
+        product = ir.Operation.create(
+            "stablehlo.multiply", [kind], [*negate.operands, factor.result]
+        )
+    negate.result.replace_all_uses_with(product.result)
+    negate.erase()

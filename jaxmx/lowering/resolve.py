@@ -8,7 +8,7 @@ from iree.compiler import ir
 from jaxmx.errors import CompileError
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
-from jaxmx.lowering.repairs import find, repair
+from jaxmx.lowering.repairs import behind_barrier, find, repair
 from jaxmx.lowering.targets import Target
 
 
@@ -57,13 +57,20 @@ def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:
     if not aliases:
         return
     main = ir.SymbolTable(module.operation)["main"]
-    attributes: list[dict[str, Any]] = [{} for _ in main.regions[0].blocks[0].arguments]
+    body = main.regions[0].blocks[0]
+    attributes: list[dict[str, Any]] = [{} for _ in body.arguments]
     for result, (argument, how) in aliases.items():
         if how == "update":
             attributes[argument]["iree.abi.consume"] = ir.UnitAttr.get()
         elif how == "overwrite":
             attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
     main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+    # IREE hands back an unchanged argument without counting that as a use, and so would update it.
+    consumed = {body.arguments[place].type for place, how in aliases.values() if how == "update"}
+    end = list(body.operations)[-1]
+    for place, value in enumerate(end.operands):
+        if value.type in consumed:
+            end.operands[place] = behind_barrier(value, end)
 
 
 def _kernel_calls(module: Any) -> list[Any]:

@@ -20,6 +20,12 @@ COMMON_FLAGS = (
     "--iree-opt-const-eval=false",
     "--mlir-print-op-on-diagnostic=false",
 )
+# A second try, for slower code, without the optimizations that fail most often.
+CAUTIOUS_FLAGS = (
+    "--iree-dispatch-creation-fuse-multi-use=false",
+    "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",
+    "--iree-codegen-llvmgpu-use-igemm=false",
+)
 
 
 def compile_module(
@@ -53,9 +59,9 @@ def compile_module(
     with diagnostics.explaining_syntax(stablehlo, with_locations, target):
         source = resolve(stablehlo, target, aliases)
     result = run(source)
-    if b"does not dominate this use" in result.stderr:
-        # Fusing a value that has several uses is faster, but IREE sometimes misplaces it.
-        result = run(source, "--iree-dispatch-creation-fuse-multi-use=false")
+    if result.returncode and not diagnostics.was_stopped(result):
+        second = run(source, *CAUTIOUS_FLAGS)
+        result = result if second.returncode else second
     if result.returncode:
         raise diagnostics.explain(result, stablehlo, with_locations, target, run)
     cache.store(key, result.stdout)

@@ -156,7 +156,7 @@ class CpuDevice:
         resident.storage = None
         value.delete()
         jax_private.release_host_arrays()
-        # If XLA still holds it, the user has a NumPy view of the old values, or a reader is running.
+        # If XLA still holds it, the user has a NumPy view of it, or a reader is running.
         return storage if held_by_xla() is None else aligned_copy(storage, slot)
 
     def result(self, view: rt.HalBufferView, slot: Slot, *, copy: bool) -> jax.Array:

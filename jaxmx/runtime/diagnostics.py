@@ -37,6 +37,11 @@ def explaining_syntax(stablehlo: str, with_locations: Located, target: Target) -
         raise _error(culprit, target, f"it cannot parse it ({_reason(str(error))})") from None
 
 
+def was_stopped(result: subprocess.CompletedProcess[bytes]) -> bool:
+    """Whether something outside the compiler ended it."""
+    return -result.returncode in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None))
+
+
 def explain(
     result: subprocess.CompletedProcess[bytes],
     stablehlo: str,
@@ -44,7 +49,7 @@ def explain(
     target: Target,
     compile: Compile,
 ) -> CompileError:
-    if -result.returncode in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)):
+    if was_stopped(result):
         return CompileError(
             f"IREE's compiler was stopped by {signal.Signals(-result.returncode).name}; "
             "if nobody did that, the machine may be out of memory"

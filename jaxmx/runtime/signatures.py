@@ -100,12 +100,11 @@ def _kind(leaf: Any) -> Any:
         return jax.typeof(leaf.__jax_array__() if hasattr(leaf, "__jax_array__") else leaf)
     if isinstance(leaf, np.ma.MaskedArray):
         raise JaxmxTypeError("a masked array would lose its mask; pass array.filled()")
-    try:
-        dtype = leaf.dtype.newbyteorder("=") if hasattr(leaf.dtype, "newbyteorder") else leaf.dtype
-        weak_type = getattr(leaf, "weak_type", False)
-        return jax.typeof(jax.ShapeDtypeStruct(leaf.shape, dtype, weak_type=weak_type))
-    except TypeError as error:
-        raise JaxmxTypeError(f"an argument of dtype {leaf.dtype} is no JAX array") from error
+    dtype = leaf.dtype.newbyteorder("=") if hasattr(leaf.dtype, "newbyteorder") else leaf.dtype
+    if isinstance(dtype, np.dtype) and (dtype.kind in "MmOSTU" or dtype.names):
+        raise JaxmxTypeError(f"an argument of dtype {leaf.dtype} is no JAX array")
+    weak_type = getattr(leaf, "weak_type", False)
+    return jax.typeof(jax.ShapeDtypeStruct(leaf.shape, dtype, weak_type=weak_type))
 
 
 def abstract(leaf: Any) -> Any:

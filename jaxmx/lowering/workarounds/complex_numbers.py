@@ -9,7 +9,10 @@ from jax import lax
 from jaxmx.lowering.workarounds.refusals import refuse
 from jaxmx.lowering.workarounds.rules import Operation, workaround
 
-_REFUSED = "acos acosh asin asinh atan atan2 atanh cos cosh expm1 log1p logistic pow rsqrt sin sinh tan tanh"
+_REFUSED = (
+    "acos acosh asin asinh atan atan2 atanh cos cosh expm1 log1p logistic pow rsqrt sin sinh "
+    "tan tanh"
+)
 
 
 def _is_complex(op: Operation) -> bool:
@@ -18,7 +21,7 @@ def _is_complex(op: Operation) -> bool:
 
 @workaround(*_REFUSED.split(), when=_is_complex)
 def _refuse(op: Operation, *operands: jax.Array) -> NoReturn:
-    refuse(f"{op.name} of complex numbers", "IREE has no accurate version")
+    refuse(op, f"{op.name} of complex numbers", "IREE has no accurate version")
 
 
 @workaround("abs", when=_is_complex)

@@ -59,12 +59,12 @@ def _gather(op: Operation, operand: jax.Array, indices: jax.Array) -> jax.Array:
 @workaround("slice", when=lambda op: max(op.params["strides"] or (1,), default=1) > 1)
 def _strided_slice(op: Operation, x: jax.Array) -> jax.Array:
     """As a gather, because IREE cannot gather from a strided slice, or reverse one."""
-    x = op.bind(x, strides=None)
-    for axis, stride in enumerate(op.params["strides"]):
+    starts, strides, shape = op.params["start_indices"], op.params["strides"], op.results[0].shape
+    for axis, (start, stride) in enumerate(zip(starts, strides, strict=True)):
         if stride > 1:
-            places = lax.iota(jnp.int32, op.results[0].shape[axis]) * stride
-            x = jnp.take(x, places, axis, mode="clip")
-    return x
+            x = jnp.take(x, start + lax.iota(jnp.int32, shape[axis]) * stride, axis, mode="clip")
+    starts = [start * (stride == 1) for start, stride in zip(starts, strides, strict=True)]
+    return lax.slice(x, starts, [start + size for start, size in zip(starts, shape, strict=True)])
 
 
 @workaround("dynamic_update_slice")
@@ -177,8 +177,10 @@ def _set(operand: jax.Array, windows: _Windows, unique: bool) -> jax.Array:
         last = jnp.where(windows.valid, numbers, -1).max(keepdims=True)
         chosen, any_kept = jnp.where(windows.valid, numbers, last), last >= 0
         rows, updates = take_rows(rows, chosen), take_rows(updates, chosen)
-    # The old rows count only where nothing changes, so reading them needs no fence.
-    updates = jnp.where(any_kept[:, None, None], updates, take_rows(matrix, rows))
+    # With none kept, all rewrite the first one's old values. IREE cannot compile that read inside
+    # the scatter's kernel; a reduction gives it a kernel of its own, without a barrier's cost.
+    old = take_rows(matrix, jnp.broadcast_to(rows[:1], (2, rows.shape[1]))).max(axis=0)
+    updates = jnp.where(any_kept[:, None, None], updates, old)
     unique = unique or len(rows) == 1
     params = {"update_jaxpr": None, "update_consts": (), "unique_indices": unique}
     return _scatter_rows(lax.scatter_p, matrix, rows, updates, **params).reshape(operand.shape)

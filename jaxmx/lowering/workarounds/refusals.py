@@ -1,12 +1,16 @@
 """What IREE cannot do at all. docs/jit.md lists the same."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxmx.errors import CompileError
+from jaxmx.jaxprs import all_equations
 from jaxmx.lowering.workarounds.rules import Operation, workaround
 
 _REASONS = {
@@ -25,18 +29,45 @@ _REASONS = {
 _REASON_FOR = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
 
-def refuse(what: str, reason: str) -> NoReturn:
-    """Raise from inside a rule, naming the line that the operation came from."""
-    where = source_info_util.summarize(source_info_util.current())
-    raise CompileError(
-        f"jaxmx.jit cannot compile {what}{f' at {where}' if where else ''}: {reason}; "
-        "run that part under jax.jit"
-    )
+class _RefusedError(Exception):
+    """The operation, its description, the reason, and its source line if that is known."""
+
+
+def refuse(op: Operation, what: str, reason: str) -> NoReturn:
+    raise _RefusedError(op, what, reason, source_info_util.summarize(source_info_util.current()))
+
+
+@contextlib.contextmanager
+def explaining(jaxpr: Any) -> Iterator[None]:
+    """Turn a refusal, while `jaxpr` is lowered, into an error with the user's source line."""
+    try:
+        yield
+    except _RefusedError as refused:
+        op, what, reason, where = refused.args
+        where = where or _locate(op, jaxpr)
+        raise CompileError(
+            f"jaxmx.jit cannot compile {what}{f' at {where}' if where else ''}: {reason}; "
+            "run that part under jax.jit"
+        ) from None
+
+
+def _locate(op: Operation, jaxpr: Any) -> str:
+    """An operation inside one of JAX's own jitted functions has no line, but the call has."""
+
+    def is_culprit(equation: JaxprEqn) -> bool:
+        dtypes = [getattr(operand.aval, "dtype", None) for operand in equation.invars]
+        return equation.primitive is op.primitive and dtypes == [x.dtype for x in op.operands]
+
+    for equation in jaxpr.eqns:
+        for inner in jaxprs_in_params(equation.params):
+            if any(map(is_culprit, all_equations(inner))):
+                return _locate(op, inner) or source_info_util.summarize(equation.source_info)
+    return ""
 
 
 @workaround(*_REASON_FOR)
 def _refuse_by_name(op: Operation, *operands: Any) -> NoReturn:
-    refuse(op.name, _REASON_FOR[op.name])
+    refuse(op, op.name, _REASON_FOR[op.name])
 
 
 def _makes_tiny_type(op: Operation) -> bool:
@@ -49,4 +80,4 @@ def _makes_tiny_type(op: Operation) -> bool:
 @workaround("convert_element_type", "bitcast_convert_type", when=_makes_tiny_type)
 def _refuse_tiny_type(op: Operation, x: jax.Array) -> NoReturn:
     reason = "IREE gets that type wrong, where jaxmx.quantize and fake_quantize do not need it"
-    refuse(f"a cast to {op.results[0].dtype}", reason)
+    refuse(op, f"a cast to {op.results[0].dtype}", reason)

@@ -1,0 +1,117 @@
+"""The disk cache only ever saves time."""
+
+import errno
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxmx
+from jaxmx.lowering.donation import Alias
+from jaxmx.lowering.targets import Target, cpu_target, host_features
+from jaxmx.runtime import cache, compiler
+
+X = np.arange(3, dtype=np.float32)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXMX_CACHE_DIR", str(tmp_path / "le caché"))
+    return tmp_path / "le caché"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The command of each compile."""
+    host_features()
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda c, **kw: commands.append(c) or run(c, **kw))
+    return commands
+
+
+def assert_it_runs():
+    np.testing.assert_array_equal(jaxmx.jit(lambda x: x[1:], target="cpu")(X), X[1:])
+
+
+def test_the_same_program_is_compiled_once(folder, compiles):
+    assert_it_runs()
+    np.testing.assert_array_equal(jaxmx.jit(lambda other: other[1:], target="cpu")(X), X[1:])
+    assert len(compiles) == len(list(folder.iterdir())) == 1
+
+
+def test_all_that_shapes_a_module_is_in_its_key(monkeypatch):
+    keys = []
+    monkeypatch.setattr(cache, "load", lambda key: keys.append(key) or b"module")
+    v3 = cpu_target("x86-64-v3")
+    for target in (
+        v3,
+        cpu_target("x86-64-v4"),
+        Target("cpu", v3.level),
+        Target("sm_86"),
+        Target("sm_89"),
+    ):
+        compiler.compile_module("a", target)
+    compiler.compile_module("b", v3)
+    compiler.compile_module("a", v3, extra_flags=("--flag",))
+    for how in ("update", "overwrite"):
+        compiler.compile_module("a", v3, aliases={0: Alias(0, how)})
+    monkeypatch.setattr(compiler, "_toolchain", lambda: "another version")
+    compiler.compile_module("a", v3)
+    assert len(set(keys)) == len(keys) == 10
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_corrupt_entry_is_compiled_again(folder, compiles, damage):
+    assert_it_runs()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert_it_runs()
+    assert_it_runs()
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+def test_a_cache_that_cannot_be_written_only_warns(folder, monkeypatch, code):
+    # Root may write anywhere, so permissions cannot stand in for this.
+    def fail(path, data):
+        path.touch()
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    with pytest.warns(UserWarning, match=f"{os.strerror(code)}.*JAXMX_CACHE_DIR"):
+        assert_it_runs()
+    assert not list(folder.iterdir())
+
+
+def test_a_file_in_the_caches_place_only_warns(folder):
+    folder.write_text("mine")
+    with pytest.warns(UserWarning, match="cannot write its cache"):
+        assert_it_runs()
+    assert folder.read_text() == "mine"
+
+
+def test_the_least_recently_used_modules_make_room(folder, monkeypatch):
+    monkeypatch.setenv("JAXMX_CACHE_MB", "1")
+    for age, key in enumerate("abc"):
+        cache.store(key, bytes(300_000))
+        os.utime(next(folder.glob(f"{key}.*")), (age, age))
+    theirs, abandoned = folder / "notes.txt", folder / ".0123456789abcdef.partial"
+    for path in (theirs, abandoned):
+        path.write_bytes(bytes(2_000_000))
+        os.utime(path, (0, 0))
+    cache.load("a")
+    cache.store("d", bytes(300_000))
+    assert [key for key in "abcd" if cache.load(key)] == ["a", "c", "d"]
+    assert theirs.exists()
+    assert not abandoned.exists()
+
+
+@pytest.mark.parametrize("limit", ["lots", "-1", "nan"])
+def test_a_bad_limit_is_named(folder, monkeypatch, limit):
+    monkeypatch.setenv("JAXMX_CACHE_MB", limit)
+    with pytest.raises(ValueError, match="JAXMX_CACHE_MB"):
+        cache.store("a", b"")
