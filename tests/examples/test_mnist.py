@@ -14,6 +14,7 @@ from pathlib import Path
 import hypothesis
 import hypothesis.strategies as st
 import iree.runtime as rt
+import jax
 import numpy as np
 import pytest
 
@@ -88,10 +89,21 @@ def check_without_python(export, scratch):
     np.testing.assert_allclose(logits, y, atol=1e-4 if layer == 0 else 5e-3)
 
 
-def test_depth_2_without_the_relu_is_linear(tmp_path):
-    read_table(run_script("depth2.py", "--epochs", "4", "--no-relu", "--out", "o", cwd=tmp_path))
-    model, x = jaxmx.load(tmp_path / "o" / "depth2-linear-bf16"), digits.load()[1].images[:128]
-    np.testing.assert_allclose(model(x) + model(-x), 2 * model(0 * x), atol=0.1)
+@pytest.mark.parametrize("options", [[], ["--no-relu"]])
+def test_depth_2_is_linear_only_without_the_relu(options, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    monkeypatch.setattr(sys, "argv", ["depth2.py", *options])
+    depth2 = importlib.import_module("depth2")
+
+    def check_in_place_of_training(model, params, data, *rest):
+        x = data.images[:8]
+        with jax.numpy_rank_promotion("allow"):
+            assert np.allclose(model(params, -x), -model(params, x)) == bool(options)
+        raise SystemExit("checked")
+
+    monkeypatch.setattr(depth2.training, "train", check_in_place_of_training)
+    with pytest.raises(SystemExit, match="checked"):
+        depth2.main()
 
 
 def test_depth_1_reaches_its_accuracy_on_all_of_mnist(shared_data, tmp_path):
