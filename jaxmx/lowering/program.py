@@ -16,6 +16,7 @@ from jaxmx import jaxprs
 from jaxmx.canonicalize import canonicalize_jaxpr
 from jaxmx.lowering import calls, donation, portable
 from jaxmx.lowering.closures import is_buffer, lift_closures
+from jaxmx.lowering.dot_operands import read_as_stored
 from jaxmx.lowering.workarounds import lower_for_iree, placement, refusals
 
 # JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
@@ -83,7 +84,8 @@ class Program:
 
     def _trace(self, kernels: bool) -> jax.stages.Traced:
         choose = calls.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
-        closed = jaxprs.substitute(self.jaxpr, lambda e: choose(e) or placement.choose_rule(e))
+        closed = read_as_stored(self.jaxpr) if kernels else self.jaxpr
+        closed = jaxprs.substitute(closed, lambda e: choose(e) or placement.choose_rule(e))
 
         def main(*buffers: Any) -> list[Any]:
             inputs = [
