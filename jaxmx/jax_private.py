@@ -23,7 +23,8 @@ class HostArrayWrapper:
 
     def __init__(self) -> None:
         self._devices = jax.local_devices(backend="cpu")[:1]
-        self.sharding = jax.sharding.SingleDeviceSharding(self._devices[0])
+        make = getattr(jax.sharding, "make_single_device_sharding", None)  # newer JAX
+        self.sharding = (make or jax.sharding.SingleDeviceSharding)(self._devices[0])
 
     def __call__(self, aval: Any, values: Any) -> jax.Array:
         return xla_client.batched_device_put(

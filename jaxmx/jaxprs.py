@@ -22,6 +22,7 @@ def is_dynamic(leaf: Any) -> bool:
 
 def split_static(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """Return the dynamic leaves of a tree, and a function that rebuilds it around others."""
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     static = {place: leaf for place, leaf in enumerate(leaves) if not is_dynamic(leaf)}
     if not static:
@@ -139,7 +140,8 @@ def substitute(root: Any, choose: Callable[[JaxprEqn], Rule | None]) -> Any:
 
 def bare(aval: Any) -> jax.ShapeDtypeStruct:
     """An abstract value without its sharding."""
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=aval.weak_type)
 
 
 def inline(function: Callable[..., Any], operands: Sequence[Any], like: JaxprEqn) -> list[JaxprEqn]:

@@ -62,7 +62,7 @@ class Program:
         avals = [*closed.in_avals, *map(jax.typeof, captured.values())]
         flat = jax.make_jaxpr(main)(*map(jaxprs.bare, avals))
         aliases = donation.plan(flat, donated)
-        return cls(flat, list(captured.values()), aliases, jax.config.jax_enable_x64)
+        return cls(flat, list(captured.values()), aliases, jax.enable_x64.value)
 
     @property
     def inputs(self) -> list[Any]:

@@ -67,7 +67,7 @@ def aligned_copy(value: Any, slot: Slot) -> np.ndarray:
     return copy
 
 
-class _Resident(weakref.ref):  # type: ignore[type-arg]
+class _Resident(weakref.ref):
     """IREE's view of one jax.Array, for as long as that lives."""
 
     __slots__ = ("dtype", "key", "owner", "ref", "storage")

@@ -80,7 +80,7 @@ class Jitted:
             run = None
         if run is None:
             # Outside the handler, so that an error in tracing has no KeyError for its context.
-            if jax.config.jax_disable_jit:
+            if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 return self._inline(args, kwargs)
             run = self._compile(signature, args, kwargs)
         return run(leaves)
@@ -128,7 +128,7 @@ class Jitted:
         return self._function(*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
 
 
-class _Method(functools.partial):  # type: ignore[type-arg]
+class _Method(functools.partial):
     """A jitted function bound to an instance."""
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -103,6 +103,7 @@ def _kind(leaf: Any) -> Any:
     dtype = leaf.dtype.newbyteorder("=") if hasattr(leaf.dtype, "newbyteorder") else leaf.dtype
     if isinstance(dtype, np.dtype) and (dtype.kind in "MmOSTU" or dtype.names):
         raise JaxmxTypeError(f"an argument of dtype {leaf.dtype} is no JAX array")
+    dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
     weak_type = getattr(leaf, "weak_type", False)
     return jax.typeof(jax.ShapeDtypeStruct(leaf.shape, dtype, weak_type=weak_type))
 

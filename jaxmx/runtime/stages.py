@@ -83,7 +83,7 @@ def flat_function(
     aliases: dict[int, Alias] | None = None,
 ) -> Run:
     """A module's function of a list of values with these abstract values, PRNG keys included."""
-    executable = Executable(module, name, *map(_slots, (inputs, outputs)), aliases=aliases)
+    executable = Executable(module, name, _slots(inputs), _slots(outputs), aliases)
     key_inputs = [place for place, aval in enumerate(inputs) if is_key(aval)]
     key_outputs = {i: key_implementation(aval) for i, aval in enumerate(outputs) if is_key(aval)}
     if not key_inputs and not key_outputs:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmx.lowering.workarounds.fence import fence
-from jaxmx.lowering.workarounds.rules import Operation, stock, workaround
+from jaxmx.lowering.workarounds.rules import Operation, workaround
 
 # A slice's start has to come back from the device, which only pays for a window of many rows.
 MOST_ROWS_OF_ONE_WINDOW = 1024
@@ -88,7 +88,7 @@ def _scatter(op: Operation, operand: jax.Array, indices: jax.Array, updates: jax
     if op.takes(jax.dtypes.prng_key):
         data = jax.random.key_data(windows.updates)
         starts = [*windows.starts, jnp.zeros(len(data), jnp.int32)]
-        result = _set(jax.random.key_data(operand), _Windows(starts, windows.valid, data), False)
+        result = _set(op, jax.random.key_data(operand), _Windows(starts, windows.valid, data))
         return jax.random.wrap_key_data(result, impl=jax.random.key_impl(operand))
     if op.name == "scatter" and op.params["update_jaxpr"] is not None:
         return _apply(op, operand, windows)
@@ -111,7 +111,7 @@ def _scatter(op: Operation, operand: jax.Array, indices: jax.Array, updates: jax
     if len(windows.valid) == 1 and _as_rows(operand, windows)[1].size > MOST_ROWS_OF_ONE_WINDOW:
         return _update_window(_COMBINE[op.name], operand, jax.tree.map(lambda x: x[0], windows))
     if op.name == "scatter":
-        return _set(operand, windows, op.params["unique_indices"])
+        return _set(op, operand, windows)
     return _accumulate(op, operand, windows)
 
 
@@ -168,7 +168,7 @@ def _as_rows(operand: jax.Array, windows: _Windows) -> tuple[jax.Array, jax.Arra
     return operand.reshape(-1, columns), rows.reshape(count, -1), updates
 
 
-def _set(operand: jax.Array, windows: _Windows, unique: bool) -> jax.Array:
+def _set(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
     """A dropped window repeats the last one that is kept, so the operand needs no spare row."""
     matrix, rows, updates = _as_rows(operand, windows)
     any_kept = windows.valid
@@ -181,9 +181,8 @@ def _set(operand: jax.Array, windows: _Windows, unique: bool) -> jax.Array:
     # the scatter's kernel; a reduction gives it a kernel of its own, without a barrier's cost.
     old = take_rows(matrix, jnp.broadcast_to(rows[:1], (2, rows.shape[1]))).max(axis=0)
     updates = jnp.where(any_kept[:, None, None], updates, old)
-    unique = unique or len(rows) == 1
-    params = {"update_jaxpr": None, "update_consts": (), "unique_indices": unique}
-    return _scatter_rows(lax.scatter_p, matrix, rows, updates, **params).reshape(operand.shape)
+    unique = op.params["unique_indices"] or len(rows) == 1
+    return _scatter_rows(op, matrix, rows, updates, unique).reshape(operand.shape)
 
 
 def _accumulate(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
@@ -194,25 +193,24 @@ def _accumulate(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Arr
         updates,
         identity(op.name.removeprefix("scatter-"), operand.dtype),
     )
-    params = op.params | {"unique_indices": len(rows) == 1}
-    return _scatter_rows(op.primitive, matrix, rows, updates, **params).reshape(operand.shape)
+    return _scatter_rows(op, matrix, rows, updates, len(rows) == 1).reshape(operand.shape)
 
 
 def identity(name: str, dtype: Any) -> np.ndarray:
     """The value that an operation of this name changes nothing with."""
-    if jnp.issubdtype(dtype, jnp.integer):
-        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    else:
-        low, high = -math.inf, math.inf
+    limits = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else None
+    low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
     values = {"add": -0.0, "sum": 0, "sub": 0, "mul": 1, "min": high, "max": low}
     return np.array(values[name], dtype)
 
 
-def _scatter_rows(primitive: Any, matrix: Any, rows: Any, updates: Any, **params: Any) -> Any:
-    params |= {
-        "dimension_numbers": _ROWS,
-        "indices_are_sorted": False,
-        "mode": _Mode.PROMISE_IN_BOUNDS,
-    }
-    updates = updates.reshape(rows.size, -1)
-    return stock(primitive, matrix, rows.reshape(-1, 1), updates, **params)
+def _scatter_rows(op: Operation, matrix: Any, rows: Any, updates: Any, unique: bool) -> jax.Array:
+    return op.stock(
+        matrix,
+        rows.reshape(-1, 1),
+        updates.reshape(rows.size, -1),
+        dimension_numbers=_ROWS,
+        indices_are_sorted=False,
+        unique_indices=unique,
+        mode=_Mode.PROMISE_IN_BOUNDS,
+    )

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxmx.lowering.workarounds.rules import Operation, workaround
@@ -130,4 +129,4 @@ def _by_network(keys: list[jax.Array]) -> jax.Array:
         swap = _precedes(others, keys) == (own < partner)
         return [jnp.where(swap, a, b) for a, b in zip(others, keys, strict=True)], None
 
-    return lax.scan(exchange, keys, np.array(masks, np.int32))[0][-1]
+    return lax.scan(exchange, keys, jnp.array(masks, jnp.int32))[0][-1]

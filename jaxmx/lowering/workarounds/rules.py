@@ -42,7 +42,9 @@ class Operation:
 
     def stock(self, *operands: Any, **changes: Any) -> Any:
         """The same operation on other operands, as JAX lowers it."""
-        return stock(self.primitive, *operands, **self.params | changes)
+        params = tuple((self.params | changes).items())
+        results = _stock_p.bind(*operands, inner=self.primitive, params=params)
+        return results if self.primitive.multiple_results else results[0]
 
 
 Rule = Callable[..., Any]
@@ -80,7 +82,7 @@ def _lowering_rule(primitive: Primitive) -> Rule:
         op = Operation(primitive, params, tuple(context.avals_in), tuple(context.avals_out or ()))
         for applies, rule, x64 in _WORKAROUNDS.get(primitive.name, ()):
             if applies(op):
-                with jax.enable_x64(x64 or jax.config.jax_enable_x64):
+                with jax.enable_x64(x64 or jax.enable_x64.value):
                     return _lower_through(rule, op)(context, *values)
         return jax_private.generic_lowering(primitive)(context, *values, **params)
 
@@ -89,12 +91,6 @@ def _lowering_rule(primitive: Primitive) -> Rule:
 
 def _lower_through(rule: Rule, op: Operation) -> Rule:
     return mlir.lower_fun(lambda *operands: rule(op, *operands), op.primitive.multiple_results)
-
-
-def stock(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-    """Bind a primitive so that no workaround applies to it."""
-    results = _stock_p.bind(*operands, inner=primitive, params=tuple(params.items()))
-    return results if primitive.multiple_results else results[0]
 
 
 def _stock_results(*avals: Any, inner: Primitive, params: Any) -> Any:

@@ -124,7 +124,7 @@ def resize(threads, target, source, *, to, kind):
     threads.write(target, threads.read(source, kind).astype(TYPES[to]))
 
 
-@instruction(rf"mov\.(?P<kind>{ANY})", r"cvta(?:\.to)?\.global\.(?P<kind>u64)")
+@instruction(rf"mov\.(?P<kind>{ANY})", r"cvta(?:\.to)?\.(?:global|local)\.(?P<kind>u64)")
 def move(threads, target, source, *, kind):
     if isinstance(source, tuple):
         part = f"b{int(kind[1:]) // len(source)}"
