@@ -39,6 +39,15 @@ def repair(module: Any) -> None:
             gather.operands[0] = behind_barrier(gather.operands[0], gather)
 
 
+def separate_slices(module: Any) -> None:
+    """For a second try: IREE's scheduler can tie itself in a knot around a slice."""
+    for name in sorted(_SLICES):
+        for operation in find(module, name):
+            for use in list(operation.result.uses):
+                user = use.owner.operation
+                user.operands[use.operand_number] = behind_barrier(operation.result, user)
+
+
 def behind_barrier(value: Any, user: Any) -> Any:
     with ir.InsertionPoint(user), user.location:
         return ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value]).result

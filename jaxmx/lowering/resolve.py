@@ -8,15 +8,19 @@ from iree.compiler import ir
 from jaxmx.errors import CompileError
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
-from jaxmx.lowering.repairs import behind_barrier, find, repair
+from jaxmx.lowering.repairs import behind_barrier, find, repair, separate_slices
 from jaxmx.lowering.targets import Target
 
 
-def resolve(stablehlo: str, target: Target, aliases: dict[int, Alias]) -> bytes:
+def resolve(
+    stablehlo: str, target: Target, aliases: dict[int, Alias], *, cautious: bool = False
+) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
         repair(module)
+        if cautious:
+            separate_slices(module)
         _resolve_calls(module, target)
         _alias_results(module, aliases)
         bytecode = io.BytesIO()

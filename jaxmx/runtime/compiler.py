@@ -60,7 +60,7 @@ def compile_module(
         source = resolve(stablehlo, target, aliases)
     result = run(source)
     if result.returncode and not diagnostics.was_stopped(result):
-        second = run(source, *CAUTIOUS_FLAGS)
+        second = run(resolve(stablehlo, target, aliases, cautious=True), *CAUTIOUS_FLAGS)
         result = result if second.returncode else second
     if result.returncode:
         raise diagnostics.explain(result, stablehlo, with_locations, target, run)

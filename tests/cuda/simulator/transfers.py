@@ -76,3 +76,11 @@ def barrier(threads, number):
     if number != "0":
         raise PtxError("only barrier 0 is simulated")
     threads.memory["shared"].barrier(threads.active_indices())
+
+
+@instruction(r"(?P<action>ld|st)\.(?P<kind>[bus]8)")
+def access_stack(threads, first, second, *, action, kind):
+    """A generic address is modelled only where it is plainly on the stack."""
+    if (second if action == "ld" else first).base != "%SP":
+        raise PtxError(f"{action}.{kind} of a generic address")
+    (load if action == "ld" else store)(threads, first, second, space="local", kind=kind)
