@@ -18,7 +18,7 @@ from examples.llm import llama, pretrained, tasks
 from examples.llm.__main__ import main
 from tests.models.reference import decoded, decoded_sizes, normal, relative_error
 
-LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, WORDS = 2, 64, 96, 4, 2, 16, 80
+LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, WORDS = 2, 64, 64, 4, 2, 16, 80
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": LAYERS,
