@@ -39,8 +39,12 @@ def repair(module: Any) -> None:
             gather.operands[0] = behind_barrier(gather.operands[0], gather)
 
 
-def separate_slices(module: Any) -> None:
-    """For a second try: IREE's scheduler can tie itself in a knot around a slice."""
+def separate(module: Any) -> None:
+    """For a second try: IREE's scheduler can tie itself in a knot around a slice, and CUDA
+    cannot fuse every producer into a scatter."""
+    for scatter in find(module, "stablehlo.scatter"):
+        for place, operand in enumerate(scatter.operands):
+            scatter.operands[place] = behind_barrier(operand, scatter)
     for name in sorted(_SLICES):
         for operation in find(module, name):
             for use in list(operation.result.uses):

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from jaxmx.errors import CompileError
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
-from jaxmx.lowering.repairs import behind_barrier, find, repair, separate_slices
+from jaxmx.lowering.repairs import behind_barrier, find, repair, separate
 from jaxmx.lowering.targets import Target
 
 
@@ -20,7 +20,7 @@ def resolve(
         module = ir.Module.parse(stablehlo)
         repair(module)
         if cautious:
-            separate_slices(module)
+            separate(module)
         _resolve_calls(module, target)
         _alias_results(module, aliases)
         bytecode = io.BytesIO()

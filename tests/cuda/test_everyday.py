@@ -14,6 +14,7 @@ CHOSEN = {
     "norms": ("layer",),
     "pooling": ("overlapping",),
     "sort": ("short",),
+    "booleans": ("indexed",),
     "narrow floats": ("bf16",),
     "f32 pairs": ("pow", "atan2", "rem", "max"),
 }
