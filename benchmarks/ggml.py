@@ -13,6 +13,7 @@ from jaxmx import MXTensor
 from jaxmx.runtime.cpu import thread_count
 
 F32, MXFP4 = 0, 39
+_IGNORE_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
 class _InitParams(ctypes.Structure):
@@ -22,6 +23,7 @@ class _InitParams(ctypes.Structure):
 # Each function's result type, then its arguments.
 _FUNCTIONS = {
     "init": (c_void_p, _InitParams),
+    "log_set": (None, c_void_p, c_void_p),
     "free": (None, c_void_p),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
@@ -53,6 +55,7 @@ def _library() -> SimpleNamespace:
         function = getattr(library, f"ggml_{name}")
         function.restype, function.argtypes = result, arguments
         setattr(ggml, name, function)
+    ggml.log_set(_IGNORE_LOG, None)
     ggml.backend = ggml.backend_cpu_init()
     ggml.backend_cpu_set_n_threads(ggml.backend, thread_count())
     name = b"ggml_backend_dev_get_extra_bufts"

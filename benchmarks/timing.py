@@ -14,19 +14,25 @@ PAUSE_SECONDS = 0.02
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], object]], rounds: int = 7, turn_seconds: float = 0.05
+    contenders: dict[str, Callable[[], object]], rounds: int = 7, turn_seconds: float = 0.15
 ) -> dict[str, float]:
     """The median seconds of each call. A call must not return before its result is ready."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             time.sleep(PAUSE_SECONDS)
-            call()
-            deadline = time.perf_counter() + turn_seconds
-            while (start := time.perf_counter()) < deadline:
-                call()
-                samples[name].append(time.perf_counter() - start)
+            # The first half warms up. Pages that lay untouched for seconds are slow once.
+            times = _repeat(call, turn_seconds)
+            samples[name] += times[len(times) // 2 :]
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
+    times, deadline = [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < 2:
+        call()
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def describe_machine() -> str:

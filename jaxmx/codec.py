@@ -141,6 +141,35 @@ def decode(ops: Ops, element: Element, codes: Value) -> Value:
     return ops.from_bits(bits | ((codes << (32 - element.bits)) & SIGN))
 
 
+def as_f16_bits(element: Element, words: Value) -> Value:
+    """A faster decode, for hardware that widens f16: from codes in the top bits of int16 values,
+    the f16 bits of their values times 2**-shortfall(element). Subnormal codes stay subnormal."""
+    exponent_bits = element.bits - 1 - element.mantissa_bits
+    if exponent_bits == 5:
+        return words
+    last_bit = 1 << 10 - element.mantissa_bits
+    bits = (words >> 5 - exponent_bits) & (-0x8000 | (1 << 10 + exponent_bits) - last_bit)
+    if element.has_nan:
+        # Only the all-ones magnitude carries into bit 14, which makes an f16 NaN.
+        bits |= (bits + last_bit) & 0x4000
+    return bits
+
+
+def shortfall(element: Element) -> int:
+    """The exponent of an element's value over that of its f16 bits, or of its integer."""
+    return -element.mantissa_bits if element.is_integer else 14 + element.emin
+
+
+def scale_halves(ops: Ops, scale: Value, shift: int) -> list[Value]:
+    """The bits of two normal numbers whose product is an E8M0 scale × 2**shift.
+
+    That product may be out of f32's range while an element times it is not.
+    """
+    exponent = scale + (shift - BIAS)
+    half = exponent >> 1
+    return [ops.where(scale == E8M0_NAN, NAN, (half + BIAS) << 23), (exponent - half + BIAS) << 23]
+
+
 def dequantize_block(
     ops: Ops, format: Format, codes: Value, scale: Value, factor: Value = None
 ) -> Value:

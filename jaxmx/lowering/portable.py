@@ -25,29 +25,16 @@ def round_bf16(x: jax.Array) -> jax.Array:
 
 
 def dot_general(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
-    a, b = _bf16_operands(operands, lhs, rhs)
-    return apply_factors(_bf16_dot(a, b, lhs, rhs), operands, lhs, rhs)
+    a, b = bf16_operands(operands, lhs, rhs)
+    return apply_factors(bf16_dot(a, b, lhs, rhs), operands, lhs, rhs)
 
 
-def fenced_dot_general(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
-    """The same dot for XLA's CPU backend, which cannot run a bf16 dot whose lhs is transposed.
-
-    It would make one by folding in a transpose from either side, so barriers keep those out.
-    """
-    a, b = _bf16_operands(operands, lhs, rhs)
-    a = a.transpose(*lhs.batch, *lhs.free(a.ndim), *lhs.contracted)
-    contracted = range(a.ndim - len(lhs.contracted), a.ndim)
-    in_order = Side(tuple(contracted), tuple(range(len(lhs.batch))))
-    sums = _bf16_dot(lax.optimization_barrier(a), b, in_order, rhs)
-    return apply_factors(lax.optimization_barrier(sums), operands, lhs, rhs)
-
-
-def _bf16_operands(operands: Sequence[jax.Array], lhs: Side, rhs: Side) -> list[jax.Array]:
+def bf16_operands(operands: Sequence[jax.Array], lhs: Side, rhs: Side) -> list[jax.Array]:
     pairs = zip(split_operands(operands, lhs), (lhs, rhs), strict=True)
     return [unscaled_values(arrays, side).astype(jnp.bfloat16) for arrays, side in pairs]
 
 
-def _bf16_dot(a: jax.Array, b: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
+def bf16_dot(a: jax.Array, b: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
     return lax.dot_general(
         a,
         b,
@@ -113,4 +100,3 @@ def _on_auto_axes(function: Callable[..., Any], shardings: list[Any], *operands:
 
 for _primitive, _function in RULES.items():
     mlir.register_lowering(_primitive, lowering_rule(_function, _primitive.multiple_results))
-mlir.register_lowering(dot_general_p, lowering_rule(fenced_dot_general, False), platform="cpu")

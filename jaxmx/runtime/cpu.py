@@ -5,8 +5,9 @@ import functools
 import math
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import jax
@@ -19,9 +20,7 @@ from jaxmx.runtime.sharded import refuse_sharded
 
 ALIGNMENT = 64  # IREE assumes it of every argument
 # Below this many element operations, waking a thread takes longer than the work.
-LEAST_THREADED_WORK = 300_000
-# How long an idle worker waits for the next dispatch before it sleeps.
-SPIN_MICROSECONDS = 50
+LEAST_THREADED_WORK = 1_000_000
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 # IREE's own buffers lack this bit, which marks a result that is a view of memory that we lent.
@@ -48,10 +47,8 @@ def _container_cores() -> int | None:
 
 
 def _start_threads() -> rt.HalDevice:
-    rt.flags.parse_flags(
-        f"--task_topology_group_count={thread_count()}",
-        f"--task_worker_spin_us={SPIN_MICROSECONDS}",
-    )
+    # Idle workers sleep at once: one that spins keeps the caller off its core.
+    rt.flags.parse_flags(f"--task_topology_group_count={thread_count()}")
     # IREE's cache of drivers would hand a forked child its parent's threads.
     driver = rt._binding.create_hal_driver("local-task")
     device = driver.create_default_device()
@@ -67,15 +64,22 @@ def aligned_copy(value: Any, slot: Slot) -> np.ndarray:
     return copy
 
 
-class _Resident(weakref.ref):
+class _Storage(NamedTuple):
+    """Memory that jaxmx allocated, and that a donation may therefore overwrite."""
+
+    values: np.ndarray
+    ref: rt.VmRef
+
+
+class _Resident(weakref.ref):  # type: ignore[type-arg]
     """IREE's view of one jax.Array, for as long as that lives."""
 
-    __slots__ = ("dtype", "key", "owner", "ref", "storage")
+    __slots__ = ("dtype", "held_by_xla", "key", "ref", "storage")
     dtype: np.dtype
     key: int
     ref: rt.VmRef
-    owner: Any
-    storage: Any  # for memory that a donation may overwrite: it, and a weak view that XLA holds
+    storage: _Storage | None  # None if `ref` is a view of XLA's memory
+    held_by_xla: Callable[[], Any] | None  # a weak reference to XLA's view of `storage`, if any
 
 
 class CpuDevice:
@@ -84,6 +88,7 @@ class CpuDevice:
         self._allocator = self._serial.allocator
         self._residents: dict[int, _Resident] = {}
         self._wrap = jax_private.HostArrayWrapper()
+        self._jax_has_only_cpus = jax.default_backend() == "cpu"
         self._threaded: dict[int, rt.HalDevice] = {}  # by process: threads do not survive a fork
 
     def hal(self, work: float) -> rt.HalDevice:
@@ -94,34 +99,46 @@ class CpuDevice:
         return self._threaded[os.getpid()]
 
     def push(self, inputs: rt.VmVariantList, values: list[Any], slots: list[Slot]) -> Any:
-        push, find, temporaries = inputs.push_ref, self._residents.get, []
-        for value, slot in zip(values, slots, strict=True):
-            if (resident := find(id(value))) is not None and resident.dtype == slot.dtype:
+        push, temporaries = inputs.push_ref, []
+        residents = map(self._residents.get, map(id, values))
+        for value, resident, slot in zip(values, residents, slots, strict=True):
+            if resident is not None and resident.dtype is slot.dtype:
                 if value.is_deleted():
                     raise deleted_error(slot)
                 push(resident.ref)
+            elif type(value) is _Storage:
+                push(value.ref)
             # With x64 off, a 64-bit array is narrowed in each call.
-            elif isinstance(value, jax.Array) and value.dtype == slot.dtype:
+            elif type(value) is jax_private.ConcreteArray and value.dtype == slot.dtype:
                 push(self._admit(value, slot).ref)
+            elif _can_lend(value, slot):
+                push(self._lend(value.ctypes.data, slot))
             else:
-                ref, owner = self._lend_numpy(value, slot)
-                temporaries.append(owner)
-                push(ref)
+                temporaries.append(self._copy(value, slot))
+                push(temporaries[-1].ref)
         return temporaries
 
     def _admit(self, array: jax.Array, slot: Slot) -> _Resident:
         if array.is_deleted():
             raise deleted_error(slot)
-        refuse_sharded(array)
+        try:
+            # A NumPy view would keep the array alive, and so its entry. A bare address does not.
+            address = array.block_until_ready().unsafe_buffer_pointer()
+        except (RuntimeError, ValueError):
+            refuse_sharded(array)
+            raise
+        is_here = self._jax_has_only_cpus or array.device.platform == "cpu"  # type: ignore[union-attr]
+        if is_here and address and address % ALIGNMENT == 0:
+            return self._remember(array, slot, self._lend(address, slot), None, None)
+        storage = self._copy(array, slot)
+        return self._remember(array, slot, storage.ref, storage, None)
+
+    def _remember(
+        self, array: jax.Array, slot: Slot, ref: rt.VmRef, storage: _Storage | None, held: Any
+    ) -> _Resident:
         resident = _Resident(array, self._forget)
-        is_here = array.sharding is self._wrap.sharding or array.device.platform == "cpu"  # type: ignore[union-attr]
-        # A NumPy view would keep the array alive, and so this entry too. A bare address does not.
-        address = array.block_until_ready().unsafe_buffer_pointer() if is_here else 0
-        if address and address % ALIGNMENT == 0:
-            resident.ref, resident.owner = self._lend(address, slot), None
-        else:
-            resident.ref, resident.owner = self._lend_numpy(np.asarray(array), slot, copy=True)
-        resident.key, resident.dtype, resident.storage = id(array), slot.dtype, None
+        resident.key, resident.dtype, resident.ref = id(array), slot.dtype, ref
+        resident.storage, resident.held_by_xla = storage, held
         # Another thread may be running on the entry that it has just made.
         return self._residents.setdefault(resident.key, resident)
 
@@ -129,50 +146,52 @@ class CpuDevice:
         self._residents.pop(resident.key, None)
 
     def _lend(self, address: int, slot: Slot) -> rt.VmRef:
-        memory = (ctypes.c_char * max(slot.nbytes, 1)).from_address(address)
+        memory = (ctypes.c_char * (slot.nbytes or 1)).from_address(address)
         buffer = self._allocator.import_host_allocation(memory, _MEMORY, _USAGE)
         return rt.HalBufferView(buffer, slot.shape, slot.element_type).ref
 
-    def _lend_numpy(self, value: Any, slot: Slot, *, copy: bool = False) -> tuple[rt.VmRef, Any]:
-        fits = type(value) is np.ndarray and value.dtype == slot.dtype and value.flags.c_contiguous
-        if copy or not fits or not slot.nbytes or (address := value.ctypes.data) % ALIGNMENT:
-            value = aligned_copy(value, slot)
-            address = value.ctypes.data
-        return self._lend(address, slot), value
+    def _copy(self, value: Any, slot: Slot) -> _Storage:
+        values = aligned_copy(value, slot)
+        return _Storage(values, self._lend(values.ctypes.data, slot))
 
-    def take(self, value: Any, slot: Slot) -> np.ndarray:
-        if not isinstance(value, jax.Array):
-            return aligned_copy(value, slot)
+    def take(self, value: Any, slot: Slot) -> _Storage:
+        if type(value) is not jax_private.ConcreteArray:
+            return self._copy(value, slot)
         if value.is_deleted():
             raise deleted_error(slot)
-        refuse_sharded(value)
         resident = self._residents.get(id(value))
-        if resident is None or resident.storage is None or resident.dtype != slot.dtype:
+        if resident is None or resident.held_by_xla is None or resident.dtype != slot.dtype:
             # Any other array may be a view of the user's NumPy memory.
-            storage = aligned_copy(value, slot)
+            refuse_sharded(value)
+            copy = self._copy(value, slot)
             value.delete()
-            return storage
-        storage, held_by_xla = resident.storage
-        resident.storage = None
+            return copy
+        storage, resident.storage = resident.storage, None
+        if storage is None:  # another thread has just taken it
+            raise deleted_error(slot)
         value.delete()
         jax_private.release_host_arrays()
         # If XLA still holds it, the user has a NumPy view of it, or a reader is running.
-        return storage if held_by_xla() is None else aligned_copy(storage, slot)
+        return storage if resident.held_by_xla() is None else self._copy(storage.values, slot)
 
     def result(self, view: rt.HalBufferView, slot: Slot, *, copy: bool) -> jax.Array:
         if not slot.nbytes:
             return self._wrap(slot.aval, np.empty(slot.shape, slot.dtype))
-        values = view.map().asarray((slot.nbytes,), np.dtype(np.uint8))
-        values = values.view(slot.dtype).reshape(slot.shape)
+        values = np.ndarray(slot.shape, slot.dtype, view.map())
         if copy or view.get_buffer().allowed_usage() & _LENT:
             values = aligned_copy(values, slot)
         return self._wrap(slot.aval, values)
 
-    def overwritten(self, storage: np.ndarray, slot: Slot) -> jax.Array:
-        view = storage.view()
+    def overwritten(self, storage: _Storage, slot: Slot) -> jax.Array:
+        view = storage.values.view()
         array = self._wrap(slot.aval, view)
-        self._admit(array, slot).storage = (storage, weakref.ref(view))
+        self._remember(array, slot, storage.ref, storage, weakref.ref(view))
         return array
+
+
+def _can_lend(value: Any, slot: Slot) -> bool:
+    fits = type(value) is np.ndarray and value.dtype == slot.dtype and value.flags.c_contiguous
+    return fits and slot.nbytes > 0 and value.ctypes.data % ALIGNMENT == 0
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import numpy as np
 from jaxmx import codec
 from jaxmx.formats import Format
 from jaxmx.lowering.kernels import blocks
-from jaxmx.lowering.kernels.builder import Buffer, Value, concatenate, constant
+from jaxmx.lowering.kernels.builder import Buffer, Value, concatenate, constant, where
 from jaxmx.lowering.kernels.cpu import machine as x86
 from jaxmx.lowering.kernels.cpu.kernel import Kernel
 from jaxmx.lowering.kernels.cpu.machine import Machine
@@ -22,7 +22,6 @@ from jaxmx.lowering.kernels.cpu.shuffles import interleaving, repeated, zero_pad
 from jaxmx.lowering.kernels.problems import Operand
 
 GROUP = 32
-F16_BIAS = 15
 
 
 @dataclass
@@ -143,6 +142,22 @@ class WordTableDecoder(BlockDecoder):
         return x86.look_up_words([concatenate(tables)], (indices & 0x0F) | second_block)
 
 
+class MagnitudeTableDecoder(BlockDecoder):
+    """8-bit floats with AVX-512: as WordTableDecoder, but a table has only the 128 magnitudes."""
+
+    gives_bf16 = True
+
+    def __post_init__(self) -> None:
+        self.table = self.kernel.table(scaled_bf16(self.format)[:, :128])
+
+    def decode(self, row: Value, group: Value, length: int) -> Value:
+        (scale,) = self.scale_bytes(row, group, length)
+        codes = self.code_bytes(row, group, length, 0, GROUP).to("i16")
+        tables = [self.table.load(scale * 128 + start, 32) for start in range(0, 128, 32)]
+        small, large = (x86.look_up_words(pair, codes) for pair in (tables[:2], tables[2:]))
+        return where((codes & 0x40) == 0, small, large) | (codes & -0x8000)
+
+
 class ByteTableDecoder(BlockDecoder):
     """4 bits with AVX2: as WordTableDecoder, but a bf16's two bytes are looked up apart."""
 
@@ -182,8 +197,7 @@ class WideningDecoder(BlockDecoder):
     """Moves a code's bits into an f16, whose hardware widening handles subnormals; or an int8."""
 
     def __post_init__(self) -> None:
-        element = self.format.element
-        too_small_by = -element.mantissa_bits if element.is_integer else F16_BIAS - 1 + element.emin
+        too_small_by = codec.shortfall(self.format.element)
         if self.format.scale == "e4m3":
             multipliers = [scale_values(self.format) * 2.0**too_small_by]
         else:
@@ -222,23 +236,15 @@ class WideningDecoder(BlockDecoder):
         element = self.format.element
         if element.is_integer:
             return codes.to("i32").to("f32")
-        exponent_bits = element.bits - 1 - element.mantissa_bits
-        # Sign extension copies the sign to bit 15, and the mask clears the other copies.
-        bits = codes.to("i16") << (3 + exponent_bits)
-        if exponent_bits < 5:
-            bits &= -0x8000 | ((1 << 10 + exponent_bits) - 1)
-        if element.has_nan and not element.has_infinity:
-            # Only the all-ones magnitude carries into bit 14, which makes an f16 NaN.
-            bits |= (bits + (1 << 10 - element.mantissa_bits)) & 0x4000
-        return bits.view("f16").to("f32")
+        return codec.as_f16_bits(element, codes.to("i16") << 8).view("f16").to("f32")
 
 
 def choose_decoder(machine: Machine, operand: Operand) -> type[Decoder]:
     if operand.format is None:
         return BF16Decoder if operand.kind == "bf16" else DenseDecoder
     bits = operand.format.element.bits
-    if bits < 8 and machine.has("avx512bw"):
-        return WordTableDecoder
+    if machine.has("avx512bw") and not operand.format.element.is_integer:
+        return WordTableDecoder if bits < 8 else MagnitudeTableDecoder
     if bits == 4 and machine.has("avx2"):
         return ByteTableDecoder
     return WideningDecoder if machine.has("f16c") else BlockDecoder
@@ -251,11 +257,14 @@ def scale_values(format: Format) -> np.ndarray:
 
 
 def element_values(format: Format) -> np.ndarray:
-    """The float64 value of each code of a format that has no NaN and no infinity."""
+    """The float64 value of each code of a floating-point format."""
     element = format.element
     binade, step = np.divmod(np.arange(element.sign_bit), 1 << element.mantissa_bits)
     whole = np.where(binade, step + (1 << element.mantissa_bits), step).astype(np.float64)
     magnitudes = np.ldexp(whole, np.maximum(binade - 1, 0) + element.emin - element.mantissa_bits)
+    magnitudes[element.max_code + 1 :] = np.nan
+    if element.has_infinity:
+        magnitudes[element.max_code + 1] = np.inf
     return np.concatenate([magnitudes, -magnitudes])
 
 

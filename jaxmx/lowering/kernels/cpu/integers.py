@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxmx import codec
+from jaxmx.lowering.kernels.blocks import OPS
 from jaxmx.lowering.kernels.builder import (
     Buffer,
     Value,
@@ -62,12 +63,10 @@ class _Integers:
 
     def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
         """2**(byte - 127 + shift), in a form whose product with another stays within range."""
-        exponent, is_nan = scale_bytes + (shift - codec.BIAS), scale_bytes == codec.E8M0_NAN
-        if self.scale_words == 1:
-            return [where(is_nan, codec.NAN, exponent.to("f32").view("i32"))]
-        half = exponent >> 1
-        first = where(is_nan, codec.NAN, (half + codec.BIAS) << 23)
-        return [first, (exponent - half + codec.BIAS) << 23]
+        if self.scale_words == 2:
+            return codec.scale_halves(OPS, scale_bytes, shift)
+        exponent = (scale_bytes + (shift - codec.BIAS)).to("f32").view("i32")
+        return [where(scale_bytes == codec.E8M0_NAN, codec.NAN, exponent)]
 
     def _add_scaled(self, total: Value, sums: Value, a: list[Value], b: list[Value]) -> Value:
         a, b = ([part.view("f32") for part in scale] for scale in (a, b))

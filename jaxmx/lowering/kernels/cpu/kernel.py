@@ -77,10 +77,10 @@ class Kernel:
         return buffer
 
 
-def prefetch(buffer: Buffer, position: Any, *, soon: bool = True) -> None:
-    """Only a hint, so it may point past the end. Data not needed `soon` stays out of L1."""
+def prefetch(buffer: Buffer, position: Any) -> None:
+    """Ask for a line in L2. This is only a hint, so it may point past the end."""
     place = f"{buffer.name}[{index(position)}]"
-    write(f"memref.prefetch {place}, read, locality<{3 if soon else 2}>, data : {buffer.type}")
+    write(f"memref.prefetch {place}, read, locality<2>, data : {buffer.type}")
 
 
 @contextlib.contextmanager

@@ -115,7 +115,7 @@ def multiply(
                     totals = [sums.load((run * m + row) * width, width) for row in range(m)]
                     for number in range(lines):
                         for offset in range(0, width, operands.line_elements(weights)):
-                            prefetch(weights, start + ((lines + number) * n + offset), soon=False)
+                            prefetch(weights, start + ((lines + number) * n + offset))
                         vector = line(number)
                         totals = [fma(vector, values[row, number], totals[row]) for row in range(m)]
                     for row, total in enumerate(totals):

@@ -185,14 +185,14 @@ class _Panels:
             start = (self.batch * k + step * length + turn * portion) * n + following
             for line in range(portion):
                 for offset in range(0, self.width, operands.line_elements(self.b[0])):
-                    prefetch(self.b[0], start + (line * n + offset), soon=False)
+                    prefetch(self.b[0], start + (line * n + offset))
             return
         for buffer, size in zip(self.b, operands.row_sizes(self.problem.b, k), strict=False):
             per_step = ceil_div(self.width * size, self.steps)
             portion = ceil_div(per_step, self.block_tiles)
             start = (self.batch * n + following) * size + step * per_step + turn * portion
             for offset in range(0, portion, operands.line_elements(buffer)):
-                prefetch(buffer, start + offset, soon=False)
+                prefetch(buffer, start + offset)
 
     def _add_to_result(
         self, totals: list[Value], tile: Value, column: Value, first_step: Value

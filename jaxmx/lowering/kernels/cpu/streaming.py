@@ -13,7 +13,7 @@ from jaxmx.lowering.kernels.problems import Matmul
 
 MOST_ROWS = 4
 # Each workgroup prepares `a` again, which this many rows of `b` make negligible.
-LEAST_B_ROWS = 96
+LEAST_B_ROWS = 128
 PREFETCH_BYTES = 4096
 
 
@@ -92,7 +92,10 @@ def multiply(
 def _prefetch_strip(
     problem: Matmul, b: Sequence[Buffer], first: Value, height: int, step: Value, count: int
 ) -> None:
-    """Ask for this step's share of a later strip. Strips adjoin, so memory sees one stream."""
+    """Ask for this step's share of a later strip. Strips adjoin, so memory sees one stream.
+
+    It goes to L2: a strip of long rows would push the one in use out of L1.
+    """
     sizes = operands.row_sizes(problem.b, problem.k)
     strip_lines = ceil_div(height * sizes[0], operands.line_elements(b[0]))
     ahead = ceil_div(PREFETCH_BYTES // 64, strip_lines) * height
