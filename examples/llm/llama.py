@@ -38,7 +38,7 @@ class Llama:
         x, updated = params["embedding"][tokens], []
         for block, past in zip(params["blocks"], cache, strict=True):
             qkv = self.linear(self.norm(x, block["attention_norm"]), block["qkv"])
-            attended, past = self.attend(qkv, past, start, rotation, is_visible)
+            attended, past = self.attend(qkv, past, positions, rotation, is_visible)
             x = x + self.linear(attended, block["out"])
             gate_up = self.linear(self.norm(x, block["mlp_norm"]), block["gate_up"])
             gate, up = jnp.split(gate_up, 2, axis=1)
@@ -54,14 +54,13 @@ class Llama:
         angles = positions.astype(jnp.float32)[None, :, None, None] * speeds.astype(np.float32)
         return jnp.cos(angles), jnp.sin(angles)
 
-    def attend(self, qkv, past, start, rotation, is_visible):
+    def attend(self, qkv, past, positions, rotation, is_visible):
         length, (cos, sin) = len(qkv), rotation
         halves = qkv.reshape(length, -1, 2, self.head_size // 2).swapaxes(0, 1)
         heads = (halves * cos + halves[:, :, ::-1] * sin).reshape(-1, length, self.head_size)
         queries, *new = jnp.split(heads, [self.heads, self.heads + self.kv_heads])
         keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(old, rows, start, axis=1)
-            for old, rows in zip(past, new, strict=True)
+            old.at[:, positions].set(rows, mode="clip") for old, rows in zip(past, new, strict=True)
         )
         queries = queries.reshape(self.kv_heads, -1, length, self.head_size)
         scores = jnp.einsum("hgtd,hsd->hgts", queries, keys) * self.head_size**-0.5

@@ -4,7 +4,7 @@ import collections
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -13,6 +13,7 @@ import jax
 from jaxmx.errors import DeviceError, DeviceMemoryError
 from jaxmx.lowering.donation import Alias
 from jaxmx.runtime.device import Device, Slot, abandon, vm_instance
+from jaxmx.runtime.waiting import without_preempting
 
 # IREE puts a call's results in one allocation, which a kept loss should not hold on to.
 _SMALL_SHARE = 1 / 16
@@ -30,20 +31,22 @@ class Module:
             self.code = rt.VmModule.copy_buffer(vm_instance(), vmfb)
         except (RuntimeError, ValueError) as error:
             raise _device_error("load", error) from error
-        self.context: Any = None
+        self.invoke: Callable[..., None] | None = None
         self.open()
         # A context runs one call at a time.
         self.lock = threading.Lock()
         _MODULES.add(self)
 
-    def open(self) -> rt.VmContext:
+    def open(self) -> Callable[..., None]:
         device = self.device.hal(self._work)
         try:
             hal = rt.create_hal_module(vm_instance(), device)
-            self.context = rt.VmContext(vm_instance(), [hal, *self._imports, self.code])
+            context = rt.VmContext(vm_instance(), [hal, *self._imports, self.code])
         except (RuntimeError, ValueError) as error:
             raise _device_error("load", error) from error
-        return self.context
+        is_inline = device is rt.get_device("local-sync")
+        self.invoke = context.invoke if is_inline else without_preempting(context.invoke)
+        return self.invoke
 
 
 _MODULES: weakref.WeakSet[Module] = weakref.WeakSet()
@@ -52,8 +55,8 @@ _MODULES: weakref.WeakSet[Module] = weakref.WeakSet()
 def _close_after_fork() -> None:
     """The child has none of the threads that ran these modules, so it opens them again."""
     for module in _MODULES:
-        abandon(module.context)
-        module.context, module.lock = None, threading.Lock()
+        abandon(module.invoke)
+        module.invoke, module.lock = None, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -88,7 +91,7 @@ class Executable:
         lent = device.push(inputs, values, self._inputs)
         try:
             with module.lock:
-                (module.context or module.open()).invoke(self._function, inputs, outputs)
+                (module.invoke or module.open())(self._function, inputs, outputs)
         except (RuntimeError, ValueError, IndexError) as error:
             raise _device_error("run", error) from error
         results = []

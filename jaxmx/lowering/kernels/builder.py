@@ -153,11 +153,17 @@ class Value:
         return [self[start : start + lanes] for start in range(0, len(self), lanes)]
 
     def reduce(self, kind: str) -> "Value":
-        """Combine the lanes, a power of two of them, pairwise: "add" or "max"."""
+        """Combine the lanes, a power of two of them: "add", or "max" for integers."""
+        if not self.is_float:
+            combiner = {"add": "add", "max": "maxsi"}[kind]
+            return emit(
+                f"vector.reduction <{combiner}>, {self} : {self.type} into $T", self.element
+            )
+        # LLVM would add floats one lane after another.
         value = self
         while len(value) > 1:
             low, high = value.split(len(value) // 2)
-            value = low + high if kind == "add" else maximum(low, high)
+            value = low + high
         return value[0]
 
 

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from jaxmx.lowering.kernels import blocks
 from jaxmx.lowering.kernels.builder import loop
 from jaxmx.lowering.kernels.cpu import floats, integers, lines, operands, panel, streaming
-from jaxmx.lowering.kernels.cpu.kernel import dispatch
+from jaxmx.lowering.kernels.cpu.kernel import dispatch, prefetch
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.launch import Launcher, Named
 from jaxmx.lowering.kernels.problems import Dequantize, Matmul, Operand, Problem, Quantize
 from jaxmx.lowering.targets import Target
+
+PREFETCH_VALUES = 1024
 
 
 def generate(problem: Problem, target: Target) -> str:
@@ -32,6 +34,10 @@ def _convert_blocks(launcher: Launcher, problem: Quantize | Dequantize) -> list[
         least = operands.LEAST_ELEMENTS // problem.length
         for row in loop(*kernel.spread(0, problem.rows, least)):
             for block, length in operands.steps(problem.length, size):
+                if isinstance(problem, Quantize):
+                    for line in range(0, size, operands.line_elements(kernel.inputs[0])):
+                        ahead = row * problem.length + block * size + (PREFETCH_VALUES + line)
+                        prefetch(kernel.inputs[0], ahead)
                 emit(row, block, whole=length == size)
     return kernel.results
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxmx.lowering.kernels import builder
-from jaxmx.lowering.kernels.builder import Buffer, Value, emit, fresh_name, index, write
+from jaxmx.lowering.kernels.builder import Buffer, Value, fresh_name, index, write
 from jaxmx.lowering.kernels.launch import Launcher, Named
 from jaxmx.lowering.kernels.problems import Tensor
 
@@ -17,6 +17,8 @@ CACHE_LINE = 64
 STACK_BYTES = 32 * 1024
 # Enough workgroups to balance many cores, but none so small that starting it shows.
 MOST_WORKGROUPS = 64
+# IREE's threads claim this many workgroups at a time from a grid of at least twice as many.
+CLAIMED_TOGETHER = 8
 _ELEMENTS = {"uint8": "i8", "uint16": "i16", "float32": "f32"}
 
 
@@ -53,7 +55,7 @@ class Kernel:
     def workgroup(self, axis: int, count: int) -> Value:
         """Run `count` workgroups along a grid axis, and return this one's number."""
         self.grid[axis] = count
-        return emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
+        return Value(f"%workgroup{axis}", "index")
 
     def spread(self, axis: int, items: int, least: int) -> tuple[Value, Value]:
         """Share a range among the workgroups along an axis. Returns this one's start and stop."""
@@ -93,15 +95,25 @@ def dispatch(
         kernel = Kernel(name, [operand.tensor for operand in operands], results)
         yield kernel
     bindings = (f"%binding{i}: !stream.binding" for i in range(len(operands) + len(results)))
+    # With empty workgroups in between, a claim holds one real one, and a late thread gets less.
+    spacing = CLAIMED_TOGETHER if math.prod(kernel.grid) >= 2 * CLAIMED_TOGETHER else 1
+    grid = [kernel.grid[0] * spacing, *kernel.grid[1:]]
     executable = [
         f"stream.executable private @{name} {{",
         f"stream.executable.export public @{name} workgroups() -> (index, index, index) {{",
-        *(f"%count{axis} = arith.constant {n} : index" for axis, n in enumerate(kernel.grid)),
+        *(f"%count{axis} = arith.constant {n} : index" for axis, n in enumerate(grid)),
         "stream.return %count0, %count1, %count2 : index, index, index\n}",
         "builtin.module {",
         *kernel.globals,
         f"func.func @{name}({', '.join(bindings)}) {{",
+        "%place = stream.dispatch.workgroup.id[0] : index",
+        *(f"%workgroup{axis} = stream.dispatch.workgroup.id[{axis}] : index" for axis in (1, 2)),
+        f"%spacing = arith.constant {spacing} : index",
+        "%workgroup0 = arith.divui %place, %spacing : index",
+        "%start = arith.muli %workgroup0, %spacing : index",
+        "%is_real = arith.cmpi eq, %place, %start : index",
+        "scf.if %is_real {",
         *lines,
-        "return\n}\n}\n}",
+        "}\nreturn\n}\n}\n}",
     ]
     kernel.results = launcher.dispatch(name, "\n".join(executable), operands, results)

@@ -23,7 +23,7 @@ from jaxmx.lowering.kernels.problems import Matmul, Tensor
 
 LINES_AT_ONCE = 8
 # Shorter runs of a line than this defeat the hardware's prefetching.
-LEAST_RUN = 1024
+LEAST_RUN = 2048
 
 
 def line_reader(

@@ -88,7 +88,7 @@ class _Panels:
         least = LEAST_PRODUCTS // (self.block_tiles * self.rows * self.width * k)
         if self.problem.b.transposed:
             least = max(least, min(lines.LEAST_RUN // self.width, panels // 8))
-        first_panel, stop_panel = self.kernel.spread(0, panels, max(least, min(4, panels // 8)))
+        first_panel, stop_panel = self.kernel.spread(0, panels, max(least, min(2, panels // 8)))
 
         for panel, first_step in self._in_memory_order(first_panel, stop_panel):
             column = panel * self.width
