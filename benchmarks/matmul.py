@@ -56,7 +56,8 @@ def print_table(columns: dict[Shape, dict[str, tuple[float, str]]]) -> None:
     print("| |", " | ".join(map(str, columns)), "|\n|---" + "|---" * len(columns) + "|")
     for name in next(iter(columns.values())):
         cells = [
-            f"{column[BASELINE][0] / column[name][0]:.2f}× ({column[name][0] * 1e3:.2f}, {column[name][1]})"
+            f"{column[BASELINE][0] / column[name][0]:.2f}× "
+            f"({column[name][0] * 1e3:.2f}, {column[name][1]})"
             for column in columns.values()
         ]
         print(f"| {name} |", " | ".join(cells), "|", flush=True)

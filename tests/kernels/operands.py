@@ -6,16 +6,8 @@ import ml_dtypes
 import numpy as np
 
 import jaxmx
-
-ELEMENTS = {
-    "mxfp8_e4m3": (ml_dtypes.float8_e4m3fn, 256),
-    "mxfp8_e5m2": (ml_dtypes.float8_e5m2, 256),
-    "mxfp6_e2m3": (ml_dtypes.float6_e2m3fn, 64),
-    "mxfp6_e3m2": (ml_dtypes.float6_e3m2fn, 64),
-    "mxfp4": (ml_dtypes.float4_e2m1fn, 16),
-    "mxint8": (np.int8, 256),
-    "nvfp4": (ml_dtypes.float4_e2m1fn, 16),
-}
+from tests import reference
+from tests.reference import FORMATS, SPECS
 
 
 class Operand(NamedTuple):
@@ -24,38 +16,24 @@ class Operand(NamedTuple):
     contracted: int = 2
 
 
-def block_size(format):
-    return 16 if format == "nvfp4" else 32
-
-
-def element_values(codes, format):
-    with np.errstate(invalid="ignore"):
-        values = codes.view(ELEMENTS[format][0]).astype(np.float64)
-    return values / 64 if format == "mxint8" else values
-
-
 def from_codes(codes, scales, format, factor=1.0):
-    scale_type = ml_dtypes.float8_e4m3fn if format == "nvfp4" else ml_dtypes.float8_e8m0fnu
-    spread = np.repeat(scales.view(scale_type).astype(np.float64), block_size(format), axis=-1)
-    with np.errstate(invalid="ignore"):
-        values = element_values(codes, format) * spread[..., : codes.shape[-1]]
     stored = jaxmx.MXTensor.from_parts(codes, scales, format, factor)
-    return Operand(stored, values * np.asarray(factor, np.float64)[..., None])
+    return Operand(stored, reference.decode(codes, scales, format, factor))
 
 
 def random_operand(rng, kind, batch, rows, k):
     """`kind` is a format, or f32 or bf16, with a T if it is stored transposed."""
-    if kind not in ELEMENTS:
+    if kind not in FORMATS:
         drawn = rng.standard_normal((batch, rows, k), np.float32)
         rounded = drawn.astype(ml_dtypes.bfloat16)
         stored = rounded if kind.startswith("bf16") else drawn
         if kind.endswith("T"):
             return Operand(stored.swapaxes(1, 2).copy(), rounded.astype(np.float64), 1)
         return Operand(stored, rounded.astype(np.float64))
-    codes = rng.integers(0, ELEMENTS[kind][1], (batch, rows, k), np.uint8)
-    codes[~np.isfinite(element_values(codes, kind))] = 0
+    codes = rng.integers(0, 1 << SPECS[kind].bits, (batch, rows, k), np.uint8)
+    codes[~np.isfinite(reference.element_values(kind)[codes])] = 0
     low, high = (0x30, 0x48) if kind == "nvfp4" else (125, 129)
-    scales = rng.integers(low, high, (batch, rows, -(-k // block_size(kind))), np.uint8)
+    scales = rng.integers(low, high, (batch, rows, -(-k // SPECS[kind].block)), np.uint8)
     return from_codes(codes, scales, kind, rng.uniform(-2, 2, (batch, rows)).astype(np.float32))
 
 
@@ -84,7 +62,7 @@ def check_products(rng, cases, jit=jaxmx.jit):
 
 def every_weight(format):
     """A row for each code under each scale byte. It has that one element, at a varying place."""
-    count, block = ELEMENTS[format][1], block_size(format)
+    count, block = 1 << SPECS[format].bits, SPECS[format].block
     scale, code = np.divmod(np.arange(256 * count), count)
     rows, place = np.arange(len(code)), (code + scale) % 32
     codes = np.zeros((1, len(code), 32), np.uint8)

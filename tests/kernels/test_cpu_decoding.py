@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from tests.kernels.operands import (
-    ELEMENTS,
     assert_exact,
     every_weight,
     from_codes,
     multiply_all,
     probing_rows,
 )
+from tests.reference import FORMATS, SPECS
 
 STREAMED, PANELLED = 3, 5
 
 
 def test_every_weight_enters_the_sum_exactly(cpu):
-    pairs = [(probing_rows(STREAMED), every_weight(format)) for format in ELEMENTS]
+    pairs = [(probing_rows(STREAMED), every_weight(format)) for format in FORMATS]
     # The panel kernel shares the decoders, but carries their values as pairs of bf16.
     pairs += [(probing_rows(PANELLED), every_weight(name)) for name in ("mxfp4", "mxfp8_e5m2")]
     for (a, b), result in zip(pairs, multiply_all(pairs), strict=True):
@@ -42,7 +42,7 @@ def test_a_block_of_integers_sums_exactly_even_at_the_extremes(cpu):
     rng = np.random.default_rng(0)
 
     def blocks(format, rows, extremes):
-        codes = rng.integers(0, ELEMENTS[format][1], (1, rows, 32), np.uint8)
+        codes = rng.integers(0, 1 << SPECS[format].bits, (1, rows, 32), np.uint8)
         codes[0, :2] = np.array(extremes)[:, None]
         return from_codes(codes, rng.integers(100, 150, (1, rows, 1), np.uint8), format)
 

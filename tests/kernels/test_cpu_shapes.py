@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.kernels.operands import ELEMENTS, check_products
+from tests.kernels.operands import check_products
+from tests.reference import FORMATS
 
 DENSE = ["f32", "bf16", "f32T", "bf16T"]
 
 
 def test_each_kernel_at_each_vector_width(cpu):
-    streamed = [("f32", b, 2, 2, 37, 140) for b in [*ELEMENTS, "bf16", "f32T"]]
+    streamed = [("f32", b, 2, 2, 37, 140) for b in [*FORMATS, "bf16", "f32T"]]
     panelled = [("f32", b, 2, 7, 70, 620) for b in ("nvfp4", "mxfp6_e3m2", "mxfp8_e4m3", "bf16T")]
     others = [
         ("f32T", "f32", 1, 13, 19, 45),
@@ -39,6 +40,6 @@ def test_the_edges_of_each_strategy(cases):
 @pytest.mark.parametrize("cpu", ["host", "x86-64-v3"], indirect=True)
 def test_random_problems(cpu):
     rng = np.random.default_rng(len(cpu))
-    kinds = [*ELEMENTS, *DENSE, *DENSE]
+    kinds = [*FORMATS, *DENSE, *DENSE]
     sizes = np.exp2(rng.uniform(0, [1.9, 6, 8, 10], (14, 4))).astype(int).tolist()
     check_products(rng, [(*map(str, rng.choice(kinds, 2)), *shape) for shape in sizes])

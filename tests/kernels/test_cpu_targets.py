@@ -7,7 +7,8 @@ import pytest
 import jaxmx
 from jaxmx.errors import DeviceError
 from jaxmx.lowering import targets
-from tests.kernels.operands import ELEMENTS, block_size, random_operand
+from tests.kernels.operands import random_operand
+from tests.reference import FORMATS, SPECS
 
 ELF_MACHINES = {"x86-64": 62, "aarch64": 183}
 EVERYTHING = targets.CPU_LEVELS["x86-64-v4"] | {"avx512bf16", "avx512vnni", "avx512vbmi"}
@@ -42,7 +43,7 @@ def test_code_for_a_better_cpu_is_refused_not_run(monkeypatch):
 def test_blocks_survive_a_round_trip(cpu):
     """Decoded values are on the grid, so quantizing them without clipping changes nothing."""
     rng = np.random.default_rng(0)
-    formats = [name for name in ELEMENTS if block_size(name) == 32 and name != "mxint8"]
+    formats = [name for name in FORMATS if SPECS[name].block == 32 and name != "mxint8"]
     packed = [random_operand(rng, name, 2, 150, 75) for name in formats]
 
     def convert(tensors):

@@ -7,13 +7,13 @@ import pytest
 import jaxmx
 from jaxmx.lowering import xla_cpu
 from tests.kernels.operands import (
-    ELEMENTS,
     Operand,
     assert_exact,
     check_products,
     every_weight,
     probing_rows,
 )
+from tests.reference import FORMATS
 
 
 def unbatched(function):
@@ -27,7 +27,7 @@ def unbatched(function):
     return run
 
 
-@pytest.mark.parametrize("format", ELEMENTS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_weight_enters_the_sum_exactly(format):
     b, rows = every_weight(format), probing_rows(3)
     singles = [Operand(rows.stored[:, [row]], rows.values[:, [row]]) for row in range(3)]
@@ -37,7 +37,7 @@ def test_every_weight_enters_the_sum_exactly(format):
 
 def test_chunks_that_do_not_divide_the_rows(monkeypatch):
     monkeypatch.setattr(xla_cpu, "CHUNK_ELEMENTS", 1000)
-    cases = [("f32", format, 1, m, 37, 75) for format in ELEMENTS for m in (1, 5)]
+    cases = [("f32", format, 1, m, 37, 75) for format in FORMATS for m in (1, 5)]
     cases += [("mxfp4", "bf16", 1, 41, 70, 75), ("mxint8", "mxfp4", 1, 3, 41, 2000)]
     check_products(np.random.default_rng(0), cases, jit=unbatched)
 
