@@ -71,7 +71,7 @@ class _Storage(NamedTuple):
     ref: rt.VmRef
 
 
-class _Resident(weakref.ref):  # type: ignore[type-arg]
+class _Resident(weakref.ref):
     """IREE's view of one jax.Array, for as long as that lives."""
 
     __slots__ = ("dtype", "held_by_xla", "key", "ref", "storage")
