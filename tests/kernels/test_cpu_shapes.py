@@ -29,6 +29,11 @@ def test_each_kernel_at_each_vector_width(cpu):
         pytest.param([("mxfp4", "mxint8", 1, 50, n, 70) for n in (1, 9)], id="integers swapped"),
         pytest.param([("bf16", "f32", 1, 1100, 6, 1000)], id="large on the left"),
         pytest.param([("f32", "mxfp4", 1, 1030, 530, 32)], id="blocks of rows"),
+        pytest.param([("f32", "f32", 2, 1030, 530, 8)], id="blocks of rows in a batch"),
+        pytest.param(
+            [("f32", b, 70_000, m, 5, 3) for b in ("f32", "f32T") for m in (2, 5)],
+            id="a batch past 16 bits",
+        ),
         pytest.param([("f32", "bf16T", 1, 4, 4500, 9)], id="lines longer than the stack"),
         pytest.param([("mxint8", "mxint8", 2, m, 1111, 100) for m in (1, 14)], id="workgroups"),
     ],

@@ -40,7 +40,7 @@ class Kernel:
         self.name = name
         buffers = [self._bind(place, t) for place, t in enumerate([*operands, *results])]
         self.inputs, self.outputs = buffers[: len(operands)], buffers[len(operands) :]
-        self.grid = [1, 1, 1]
+        self.grid = [1, 1]  # IREE counts a third axis in only 16 bits, so there is none
         self.globals: list[str] = []
         self.results: list[Named] = []  # set once the kernel is dispatched
 
@@ -97,7 +97,7 @@ def dispatch(
     bindings = (f"%binding{i}: !stream.binding" for i in range(len(operands) + len(results)))
     # With empty workgroups in between, a claim holds one real one, and a late thread gets less.
     spacing = CLAIMED_TOGETHER if math.prod(kernel.grid) >= 2 * CLAIMED_TOGETHER else 1
-    grid = [kernel.grid[0] * spacing, *kernel.grid[1:]]
+    grid = [kernel.grid[0] * spacing, kernel.grid[1], 1]
     executable = [
         f"stream.executable private @{name} {{",
         f"stream.executable.export public @{name} workgroups() -> (index, index, index) {{",
@@ -107,7 +107,7 @@ def dispatch(
         *kernel.globals,
         f"func.func @{name}({', '.join(bindings)}) {{",
         "%place = stream.dispatch.workgroup.id[0] : index",
-        *(f"%workgroup{axis} = stream.dispatch.workgroup.id[{axis}] : index" for axis in (1, 2)),
+        "%workgroup1 = stream.dispatch.workgroup.id[1] : index",
         f"%spacing = arith.constant {spacing} : index",
         "%workgroup0 = arith.divui %place, %spacing : index",
         "%start = arith.muli %workgroup0, %spacing : index",

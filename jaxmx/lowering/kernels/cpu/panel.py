@@ -73,7 +73,6 @@ class _Panels:
         a_count = 2 if problem.a.format else 1
         self.a, self.b = kernel.inputs[:a_count], kernel.inputs[a_count:]
         self.read_columns = arithmetic.column_reader(kernel, self.b)
-        self.batch = kernel.workgroup(2, problem.batch)
 
     def emit(self) -> None:
         m, n, k = self.problem.m, self.problem.n, self.problem.k
@@ -82,8 +81,9 @@ class _Panels:
         block_rows = BLOCK_ROWS if panels >= 8 else max(64, LEAST_PRODUCTS // (n * k))
         blocks = ceil_div(m, block_rows)
         self.block_tiles = ceil_div(self.tiles, blocks)
-        first_tile = self.kernel.workgroup(1, ceil_div(self.tiles, self.block_tiles))
-        first_tile *= self.block_tiles
+        blocks = ceil_div(self.tiles, self.block_tiles)
+        block = self.kernel.workgroup(1, self.problem.batch * blocks)
+        self.batch, first_tile = block // blocks, block % blocks * self.block_tiles
         stop_tile = first_tile + self.block_tiles
         least = LEAST_PRODUCTS // (self.block_tiles * self.rows * self.width * k)
         if self.problem.b.transposed:
