@@ -32,6 +32,12 @@ class HostArrayWrapper:
         )
 
 
+def is_row_major(array: Any) -> bool:
+    """Whether an array has the usual layout in memory. `array.format` is several times slower."""
+    order = array._pjrt_layout._xla_layout().minor_to_major()
+    return order == tuple(range(len(order) - 1, -1, -1))
+
+
 def release_host_arrays() -> None:
     """Drop the references to NumPy memory that deleted arrays held. XLA defers this."""
     _jax.collect_garbage()

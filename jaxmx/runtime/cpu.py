@@ -128,7 +128,7 @@ class CpuDevice:
             refuse_sharded(array)
             raise
         is_here = self._jax_has_only_cpus or array.device.platform == "cpu"  # type: ignore[union-attr]
-        if is_here and address and address % ALIGNMENT == 0:
+        if is_here and address and address % ALIGNMENT == 0 and jax_private.is_row_major(array):
             return self._remember(array, slot, self._lend(address, slot), None, None)
         storage = self._copy(array, slot)
         return self._remember(array, slot, storage.ref, storage, None)

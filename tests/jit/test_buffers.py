@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.layout import Format, Layout
 
 import jaxmx
 from jaxmx.runtime.cpu import aligned_copy, cpu_device
@@ -56,6 +57,16 @@ def test_any_numpy_layout_gives_the_same(odd):
     for f in (add_one, add_one_in_place):
         np.testing.assert_array_equal(f(x), np.array(odd(X), np.float32) + 1, strict=True)
         np.testing.assert_array_equal(x, odd(X))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2), (0, 2, 1)])
+def test_any_jax_layout_gives_the_same(order):
+    values = X.reshape(4, 16, 64)
+    x = jax.device_put(values, Format(Layout(order), jnp.zeros(1).sharding))
+    assert x.format.layout.major_to_minor == order
+    np.testing.assert_array_equal(jaxmx.jit(lambda: x + 1)(), values + 1)
+    for f in (add_one, add_one_in_place):
+        np.testing.assert_array_equal(f(x), values + 1)
 
 
 def test_a_changed_numpy_argument_is_seen_and_changes_no_result():
