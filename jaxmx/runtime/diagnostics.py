@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from iree.compiler import ir
+from jax.extend.mlir import ir as jax_ir
 from jax.interpreters import mlir
-from jaxlib.mlir import ir as jax_ir
 
 from jaxmx.errors import CompileError
 from jaxmx.lowering.isolation import distinct_operations, isolated, walk
