@@ -1,5 +1,6 @@
 """bf16 and MX block formats for any JAX model, compiled through IREE."""
 
+from jaxmx import literals as literals
 from jaxmx import lowering as _lowering  # noqa: F401
 from jaxmx.bounds import linear_error_bound as linear_error_bound
 from jaxmx.canonicalize import canonicalize as canonicalize
