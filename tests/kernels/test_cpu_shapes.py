@@ -25,6 +25,7 @@ def test_each_kernel_at_each_vector_width(cpu):
     [
         pytest.param([("f32", "mxfp4", 1, 1, 1, 1), ("f32T", "bf16T", 1, 5, 5, 1)], id="tiny"),
         pytest.param([("bf16", "nvfp4", 2, 4, 9, 5000)], id="too long for the stack"),
+        pytest.param([("f32", "f32", 1, 1, 9, 8192)], id="just fills the stack"),
         pytest.param([("mxfp4", "f32", 2, 50, n, 70) for n in (1, 9)], id="packed on the left"),
         pytest.param([("mxfp4", "mxint8", 1, 50, n, 70) for n in (1, 9)], id="integers swapped"),
         pytest.param([("bf16", "f32", 1, 1100, 6, 1000)], id="large on the left"),
