@@ -55,7 +55,7 @@ class Description(NamedTuple):
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
     """The metadata of a checkpoint in any layout, without reading its tensors."""
-    with _reading(path), contextlib.ExitStack() as resources:
+    with naming_errors(path), contextlib.ExitStack() as resources:
         return _open(as_path(path), resources, find_layers=False).metadata
 
 
@@ -76,9 +76,9 @@ def describe_checkpoint(path: PathLike) -> Description:
 def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
     """Read and check the headers. The entries can be read until the block ends."""
     with contextlib.ExitStack() as resources:
-        with _reading(path):
+        with naming_errors(path):
             checkpoint = _open(as_path(path), resources, find_layers=True)
-        naming_the_file = _reading(path)
+        naming_the_file = naming_errors(path)
         entries = {
             name: entry.reading_through(naming_the_file)
             for name, entry in checkpoint.entries.items()
@@ -113,7 +113,7 @@ def container_of(path: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def _reading(path: PathLike) -> Iterator[None]:
+def naming_errors(path: PathLike) -> Iterator[None]:
     """Put the file's name in front of whatever goes wrong."""
     try:
         yield

@@ -4,12 +4,11 @@ import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from jaxmx.checkpoints.entries import check_header_size
-from jaxmx.checkpoints.reading import PathLike, as_path
-from jaxmx.errors import JaxmxFileNotFoundError, JaxmxOSError, JaxmxValueError
+from jaxmx.checkpoints.reading import PathLike, as_path, naming_errors
+from jaxmx.errors import JaxmxValueError
 from jaxmx.runtime.exports.manifest import MANIFEST, PROGRAM, Manifest
 
 
@@ -47,16 +46,8 @@ class Folder:
                 )
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Put the folder's name in front of whatever goes wrong."""
-        try:
-            yield
-        except JaxmxValueError as error:
-            raise JaxmxValueError(f"cannot read {self.path}: {error}") from error.__cause__
-        except OSError as error:
-            kind = JaxmxFileNotFoundError if isinstance(error, FileNotFoundError) else JaxmxOSError
-            raise kind(f"cannot read {self.path}: {error.strerror or error}") from error
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return naming_errors(self.path)
 
     def _locate(self, name: str) -> Path:
         file = self.path / name
