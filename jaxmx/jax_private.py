@@ -34,6 +34,8 @@ class HostArrayWrapper:
 
 def is_row_major(array: Any) -> bool:
     """Whether an array has the usual layout in memory. `array.format` is several times slower."""
+    if len(array.aval.shape) < 2:
+        return True
     order = array._pjrt_layout._xla_layout().minor_to_major()
     return order == tuple(range(len(order) - 1, -1, -1))
 
