@@ -109,7 +109,7 @@ class Workload:
         import torch
         from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
-        # Its fastest way on a CPU: decode to bf16, then multiply. The same scale rule is used.
+        # The same scale rule gives the same weights. Its CPU path decodes, then multiplies.
         packed = MXTensor.to_mx(torch.from_numpy(self.w).clone(), torch.float4_e2m1fn_x2, 32)
         x, layers = torch.from_numpy(self.x).bfloat16(), range(self.shape.layers)
         sets = self._rotation(weights, lambda: [packed.clone() for _ in layers])
