@@ -42,12 +42,7 @@ class Target:
     @property
     def flags(self) -> list[str]:
         if self.is_cuda:
-            return [
-                "--iree-hal-target-device=cuda",
-                f"--iree-cuda-target={self.name}",
-                # It would compile a CUDA kernel of constant operands for the CPU, and crash.
-                "--iree-opt-const-eval=false",
-            ]
+            return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}"]
         is_arm = self.level == "aarch64"
         features = ",".join(f"+{feature}" for feature in sorted(self.features))
         return [

@@ -17,6 +17,7 @@ COMMON_FLAGS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
     # Constants are then computed once at loading, which spares a second run of the compiler.
+    # That run would also compile a CUDA kernel of constant operands for the CPU, and crash.
     "--iree-opt-const-eval=false",
     "--mlir-print-op-on-diagnostic=false",
 )

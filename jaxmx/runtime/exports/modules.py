@@ -12,7 +12,6 @@ TARGET = "jaxmx.target"
 _FLAGS = (
     # IREE would otherwise keep a second, rearranged copy of a weight from the time of loading.
     "--iree-opt-const-expr-hoisting=false",
-    "--iree-opt-const-eval=false",
 )
 
 
