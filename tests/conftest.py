@@ -1,5 +1,4 @@
 import os
-import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -22,12 +21,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    # Tests never touch the user's cache. Set the variable yourself to keep modules between runs.
-    if "JAXMX_CACHE_DIR" not in os.environ:
-        cache = tempfile.TemporaryDirectory(prefix="jaxmx-tests-")
-        os.environ["JAXMX_CACHE_DIR"] = cache.name
-        config.add_cleanup(cache.cleanup)
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep tests out of the user's cache, and parallel workers out of each other's.
+
+    Set the variable yourself to keep modules between runs.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if "JAXMX_CACHE_DIR" not in os.environ:
+            patch.setenv("JAXMX_CACHE_DIR", str(tmp_path_factory.mktemp("modules")))
+        yield
 
 
 @pytest.fixture(scope="session")

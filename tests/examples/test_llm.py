@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -143,17 +142,17 @@ def test_the_cache_is_updated_in_place(loaded, quantized):
     assert addresses[1] == addresses[2]
 
 
-def test_a_second_process_replies_from_the_disk_cache(folder, capsys):
+def test_a_second_process_replies_from_the_disk_cache(folder, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXMX_CACHE_DIR", str(tmp_path))
     arguments = ["chat", as_text(PROMPT), "--model", str(folder), "--tokens", "6"]
     main(arguments)
     reply = capsys.readouterr().out
     assert len(reply.split()) == 6
-    cache = Path(os.environ["JAXMX_CACHE_DIR"])
-    modules = {path: path.stat().st_ino for path in cache.iterdir()}
+    modules = {path: path.stat().st_ino for path in tmp_path.iterdir()}
     command = [sys.executable, "-m", "examples.llm", *arguments]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True) == reply
     assert modules
-    assert modules == {path: path.stat().st_ino for path in cache.iterdir()}
+    assert modules == {path: path.stat().st_ino for path in tmp_path.iterdir()}
 
 
 def test_perplexity_of_a_text_file(folder, capsys):
