@@ -48,12 +48,18 @@ def multiply_all(pairs, jit=jaxmx.jit):
 
 
 def check_products(rng, cases, jit=jaxmx.jit):
-    """Each case is a's kind, b's kind, batch, m, n and k. Results are right to f32 summation."""
+    """Each case is a's kind, b's kind, batch, m, n and k."""
     pairs = [
         (random_operand(rng, a, batch, m, k), random_operand(rng, b, batch, n, k))
         for a, b, batch, m, n, k in cases
     ]
-    for case, (a, b), result in zip(cases, pairs, multiply_all(pairs, jit), strict=True):
+    check_pairs(pairs, jit)
+
+
+def check_pairs(pairs, jit=jaxmx.jit):
+    """Each product is right to f32 summation."""
+    for (a, b), result in zip(pairs, multiply_all(pairs, jit), strict=True):
+        case = [(getattr(x.stored, "format", x.stored.dtype), x.stored.shape) for x in (a, b)]
         exact = a.values @ b.values.swapaxes(1, 2)
         magnitude = np.abs(a.values) @ np.abs(b.values).swapaxes(1, 2)
         assert result.shape == exact.shape, case
@@ -75,7 +81,7 @@ def every_weight(format):
 def assert_exact(result, a, b, label):
     """Each sum has one term, so it is exact, but for what may flush to zero or overflow."""
     with np.errstate(all="ignore"):
-        exact = (a.values[:, :, None, :] * b.values[:, None, :, :]).sum(axis=-1)
+        exact = np.einsum("bmk,bnk->bmn", a.values, b.values)
         sizes = np.abs(b.values).max(axis=-1)[:, None, :]
         agrees = (result == exact.astype(np.float32)) | (np.isnan(result) & np.isnan(exact))
         may_flush = (np.abs(exact) < 2.0**-110) | (sizes < 2.0**-126)
@@ -84,8 +90,7 @@ def assert_exact(result, a, b, label):
     assert not wrong.any(), (label, np.argwhere(wrong)[:4], result[wrong][:4], exact[wrong][:4])
 
 
-def probing_rows(m):
-    """Rows that are ordinary, huge and tiny, with a different value at each place."""
-    sizes = np.resize([1.0, 2.0**100, 2.0**-100], m)
-    values = (sizes[:, None] * (1 + np.arange(32) / 32))[None]
+def probing_rows(m, sizes=(1.0, 2.0**100, 2.0**-100)):
+    """Rows of each size in turn, with a different value at each place."""
+    values = (np.resize(sizes, m)[:, None] * (1 + np.arange(32) / 32))[None]
     return Operand(values.astype(np.float32), values)

@@ -4,21 +4,28 @@ import numpy as np
 import pytest
 
 from tests.kernels.operands import (
+    Operand,
     assert_exact,
+    check_pairs,
     every_weight,
     from_codes,
     multiply_all,
     probing_rows,
+    random_operand,
 )
 from tests.reference import FORMATS, SPECS
 
-STREAMED, PANELLED = 3, 5
+STREAMED, BROADCAST, PANELLED = 3, 5, 33
 
 
 def test_every_weight_enters_the_sum_exactly(cpu):
     pairs = [(probing_rows(STREAMED), every_weight(format)) for format in FORMATS]
-    # The panel kernel shares the decoders, but carries their values as pairs of bf16.
-    pairs += [(probing_rows(PANELLED), every_weight(name)) for name in ("mxfp4", "mxfp8_e5m2")]
+    # The other kernels share the decoders, but may carry their values as pairs of bf16.
+    pairs += [(probing_rows(BROADCAST), every_weight(name)) for name in ("mxfp8_e4m3", "mxint8")]
+    pairs += [(probing_rows(PANELLED), every_weight(name)) for name in ("mxfp4", "mxfp6_e3m2")]
+    # A huge row overflows a lifted sum, and takes the rows beside it down the slow path.
+    small = probing_rows(STREAMED, sizes=(1.0, 2.0**-126, 2.0**-60))
+    pairs += [(small, every_weight(format)) for format in FORMATS]
     for (a, b), result in zip(pairs, multiply_all(pairs), strict=True):
         assert_exact(result, a, b, b.stored)
 
@@ -33,8 +40,23 @@ def test_integer_kernels_take_every_code_and_scale(cpu):
         for format in ("mxfp4", "mxint8")
         for m in (4, 6)
     ]
+    # Without the huge row and the NaN, the sums stay lifted.
+    small = from_codes(codes[:, [0, 2, 5, 5]], scales[:, [0, 2, 5, 5]], "mxint8")
+    pairs += [(small, every_weight(format)) for format in ("mxfp4", "mxint8")]
     for (a, b), result in zip(pairs, multiply_all(pairs), strict=True):
         assert_exact(result, a, b, (a.stored, b.stored))
+
+
+@pytest.mark.parametrize("cpu", ["host", "x86-64-v3"], indirect=True)
+def test_sums_that_overflow_only_while_lifted_are_right(cpu):
+    rng = np.random.default_rng(0)
+    a = random_operand(rng, "bf16", 2, 2, 200)
+    huge = a.values * np.array([1.0, 2.0**100])[:, None]
+    codes = rng.integers(0, 256, (2, 2, 200), np.uint8)
+    scales = np.repeat(np.array([[[127], [230]]] * 2, np.uint8), 7, axis=2)
+    lefts = [Operand(huge.astype(np.float32), huge)] * 2 + [from_codes(codes, scales, "mxint8", 3)]
+    rights = [random_operand(rng, kind, 2, 13, 200) for kind in ("mxfp8_e4m3", "mxint8", "mxfp4")]
+    check_pairs(list(zip(lefts, rights, strict=True)))
 
 
 @pytest.mark.parametrize("cpu", ["host", "x86-64-v4", "x86-64-v3"], indirect=True)

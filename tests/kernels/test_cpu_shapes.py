@@ -11,13 +11,14 @@ DENSE = ["f32", "bf16", "f32T", "bf16T"]
 
 def test_each_kernel_at_each_vector_width(cpu):
     streamed = [("f32", b, 2, 2, 37, 140) for b in [*FORMATS, "bf16", "f32T"]]
-    panelled = [("f32", b, 2, 7, 70, 620) for b in ("nvfp4", "mxfp6_e3m2", "mxfp8_e4m3", "bf16T")]
+    panelled = [("f32", b, 2, 35, 70, 620) for b in ("nvfp4", "mxfp8_e4m3", "bf16T")]
+    broadcast = [("f32", "nvfp4", 2, 7, 70, 140), ("mxfp4", "mxfp6_e3m2", 2, 27, 70, 140)]
     others = [
         ("f32T", "f32", 1, 13, 19, 45),
         ("mxint8", "mxfp4", 2, 3, 37, 170),
         ("mxint8", "mxfp4", 2, 7, 70, 1700),
     ]
-    check_products(np.random.default_rng(0), streamed + panelled + others)
+    check_products(np.random.default_rng(0), streamed + panelled + broadcast + others)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,8 @@ def test_each_kernel_at_each_vector_width(cpu):
             id="a batch past 16 bits",
         ),
         pytest.param([("f32", "bf16T", 1, 4, 4500, 9)], id="lines longer than the stack"),
+        pytest.param([("f32", "bf16", 1, m, 67, 40) for m in (9, 16, 21)], id="each tile"),
+        pytest.param([("bf16", "f32", 2, 32, 2003, 20)], id="more sums than the stack holds"),
         pytest.param([("mxint8", "mxint8", 2, m, 1111, 100) for m in (1, 14)], id="workgroups"),
     ],
 )

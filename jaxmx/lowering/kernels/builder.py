@@ -153,9 +153,9 @@ class Value:
         return [self[start : start + lanes] for start in range(0, len(self), lanes)]
 
     def reduce(self, kind: str) -> "Value":
-        """Combine the lanes, a power of two of them: "add", or "max" for integers."""
+        """Combine the lanes, a power of two of them: "add", or for integers "max" or "or"."""
         if not self.is_float:
-            combiner = {"add": "add", "max": "maxsi"}[kind]
+            combiner = {"add": "add", "max": "maxsi", "or": "or"}[kind]
             return emit(
                 f"vector.reduction <{combiner}>, {self} : {self.type} into $T", self.element
             )
@@ -259,6 +259,18 @@ def fold(
     )
     write(f"scf.yield {names(advance(position, carried))} : {types}")
     write("}")
+    return results
+
+
+def amend(
+    condition: Value, values: Sequence[Value], change: Callable[[Value], Value]
+) -> list[Value]:
+    """The values, changed in a branch that is taken only under a condition."""
+    results = [Value(fresh_name(), value.element, value.lanes) for value in values]
+    types = ", ".join(value.type for value in values)
+    write(f"{names(results)} = scf.if {condition} -> ({types}) {{")
+    write(f"scf.yield {names([change(value) for value in values])} : {types}")
+    write(f"}} else {{\nscf.yield {names(values)} : {types}\n}}")
     return results
 
 

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from jaxmx.lowering.kernels import blocks
 from jaxmx.lowering.kernels.builder import loop
-from jaxmx.lowering.kernels.cpu import floats, integers, lines, operands, panel, streaming
+from jaxmx.lowering.kernels.cpu import (
+    broadcasting,
+    floats,
+    integers,
+    lifted,
+    lines,
+    operands,
+    panel,
+    streaming,
+)
+from jaxmx.lowering.kernels.cpu.arithmetic import StreamingArithmetic
 from jaxmx.lowering.kernels.cpu.kernel import dispatch, prefetch
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.launch import Launcher, Named
@@ -49,6 +59,8 @@ def _multiply(
         return launcher.swap_last_axes(_multiply(launcher, _swapped(problem), machine, b, a))
     is_integer = integers.applies(problem, machine)
     if problem.m > streaming.MOST_ROWS:
+        if not is_integer and broadcasting.applies(problem, machine):
+            return broadcasting.multiply(launcher, problem, machine, a, b)
         panel_arithmetic = integers.PanelIntegers if is_integer else floats.PanelFloats
         return panel.multiply(launcher, problem, machine, panel_arithmetic(problem, machine), a, b)
     if problem.b.transposed:
@@ -56,8 +68,12 @@ def _multiply(
     if problem.a.transposed:
         problem = dataclasses.replace(problem, a=Operand(problem.a.kind))
         a = [launcher.swap_last_axes(a[0])]
-    arithmetic = integers.StreamingIntegers if is_integer else floats.StreamingFloats
-    return streaming.multiply(launcher, problem, machine, arithmetic(problem, machine), a, b)
+    arithmetic: StreamingArithmetic
+    if is_integer:
+        arithmetic = integers.StreamingIntegers(problem, machine)
+    else:
+        arithmetic = lifted.arithmetic(problem, machine) or floats.StreamingFloats(problem, machine)
+    return streaming.multiply(launcher, problem, machine, arithmetic, a, b)
 
 
 def _swapped(problem: Matmul) -> Matmul:

@@ -29,6 +29,8 @@ class Arithmetic(Protocol):
 class StreamingArithmetic(Arithmetic, Protocol):
     """A register holds one row's partial sums."""
 
+    lift: int  # unless 0, the sums are 2**lift times too large and may overflow: see `lifted`
+
     def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow: ...
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value: ...

@@ -4,8 +4,9 @@ A decoder gives the elements in whichever `order` is cheapest. The sum does not 
 the other operand is put in the same order.
 """
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -14,7 +15,7 @@ import numpy as np
 from jaxmx import codec
 from jaxmx.formats import Format
 from jaxmx.lowering.kernels import blocks
-from jaxmx.lowering.kernels.builder import Buffer, Value, concatenate, constant, where
+from jaxmx.lowering.kernels.builder import Buffer, Value, amend, concatenate, constant, where
 from jaxmx.lowering.kernels.cpu import machine as x86
 from jaxmx.lowering.kernels.cpu.kernel import Kernel
 from jaxmx.lowering.kernels.cpu.machine import Machine
@@ -196,28 +197,33 @@ def _nibbles(plane: Value, format: Format) -> Value:
 class WideningDecoder(BlockDecoder):
     """Moves a code's bits into an f16, whose hardware widening handles subnormals; or an int8."""
 
+    @classmethod
+    def order(cls, operand: Operand) -> np.ndarray:
+        assert operand.format
+        if operand.format.element.is_integer:
+            return np.arange(GROUP)
+        return np.arange(GROUP).reshape(-1, operand.format.block // 2, 2).swapaxes(1, 2).ravel()
+
     def __post_init__(self) -> None:
-        too_small_by = codec.shortfall(self.format.element)
+        multipliers = scale_values(self.format) * 2.0 ** codec.shortfall(self.format.element)
+        # A few extreme multipliers are out of f32's range, and need a second step.
+        in_range = np.clip(multipliers, 2.0**-126, 2.0**127)
         if self.format.scale == "e4m3":
-            multipliers = [scale_values(self.format) * 2.0**too_small_by]
-        else:
-            exponents = np.append(np.arange(255.0) - codec.BIAS + too_small_by, np.nan)
-            # The whole multiplier may be out of f32's range, so it is applied in two halves.
-            halves = [np.exp2(np.floor(exponents / 2)), np.exp2(np.ceil(exponents / 2))]
-            multipliers = [exponents] if self.machine.has("avx512f") else halves
-        self.tables = [self.kernel.table(values.astype(np.float32)) for values in multipliers]
+            self.multipliers, self.rests = self.kernel.table(multipliers.astype(np.float32)), None
+            return
+        self.multipliers = self.kernel.table(in_range.astype(np.float32))
+        self.rests = self.kernel.table((multipliers / in_range).astype(np.float32))
 
     def decode(self, row: Value, group: Value, length: int) -> Value:
-        scales = self.scale_bytes(row, group, length)
-        values = self._unscaled(self._codes(row, group, length)).split(self.machine.lanes)
-        for table in self.tables:
-            multipliers = [table.load(scale).broadcast(self.machine.lanes) for scale in scales]
-            by_exponent = self.machine.has("avx512f") and self.format.scale == "e8m0"
-            apply = x86.times_power_of_two if by_exponent else Value.__mul__
-            values = [
-                apply(part, multipliers[place * len(scales) // len(values)])
-                for place, part in enumerate(values)
-            ]
+        elements, scales = self.unscaled(row, group, length)
+        parts = elements.split(self.machine.lanes)
+        values = [
+            part * self.multipliers.load(scales[place * len(scales) // len(parts)])
+            for place, part in enumerate(parts)
+        ]
+        if self.rests:
+            rest = self.rests.load(scales[0])
+            values = amend(rest.view("i32") != codec.ONE, values, lambda part: part * rest)
         return concatenate(values)
 
     def _codes(self, row: Value, group: Value, length: int) -> Value:
@@ -232,11 +238,21 @@ class WideningDecoder(BlockDecoder):
         tops = (tops << constant([6, 4, 2, 0], "i64")).view("i8") & -0x40
         return (codes << 2).view("i8") | tops
 
-    def _unscaled(self, codes: Value) -> Value:
-        element = self.format.element
+    def unscaled(self, row: Value, group: Value, length: int) -> tuple[Value, list[Value]]:
+        """The elements' values times 2**-shortfall, and the blocks' scale bytes."""
+        element, codes = self.format.element, self._codes(row, group, length)
+        scales = self.scale_bytes(row, group, length)
         if element.is_integer:
-            return codes.to("i32").to("f32")
-        return codec.as_f16_bits(element, codes.to("i16") << 8).view("f16").to("f32")
+            return codes.to("i32").to("f32"), scales
+        if element.has_nan and not element.has_infinity:
+            # One NaN makes the sum NaN, so it may as well be in the scale, which is cheaper.
+            has_nan = ((codes | -0x80) == -1).reduce("or")
+            scales = [where(has_nan, codec.E8M0_NAN, scale) for scale in scales]
+            element = dataclasses.replace(element, max_code=element.sign_bit - 1)
+        words = codes.view("i16")
+        even, odd = (codec.as_f16_bits(element, part) for part in (words << 8, words & -0x100))
+        places = np.arange(GROUP).reshape(2, -1, self.format.block // 2).swapaxes(0, 1)
+        return even.shuffle(places.ravel(), odd).view("f16").to("f32"), scales
 
 
 def choose_decoder(machine: Machine, operand: Operand) -> type[Decoder]:
@@ -248,6 +264,14 @@ def choose_decoder(machine: Machine, operand: Operand) -> type[Decoder]:
     if bits == 4 and machine.has("avx2"):
         return ByteTableDecoder
     return WideningDecoder if machine.has("f16c") else BlockDecoder
+
+
+def plain_decoder(
+    kernel: Kernel, machine: Machine, operand: Operand, buffers: Sequence[Buffer], k: int
+) -> Callable[[Value, Value, int], Value]:
+    """A `decode` that gives f32 values in order, for an operand that is read only once."""
+    kind = BlockDecoder if operand.format else DenseDecoder
+    return kind(kernel, machine, operand, buffers, k).decode
 
 
 def scale_values(format: Format) -> np.ndarray:

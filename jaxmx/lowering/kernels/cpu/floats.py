@@ -65,23 +65,35 @@ class _Floats:
         return fma(a.view("f32"), b.view("f32"), total)
 
 
-class StreamingFloats(_Floats):
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        gives_bf16 = choose_decoder(machine, problem.b).gives_bf16
-        super().__init__(problem, machine, paired=gives_bf16 and machine.has("avx512bf16"))
-        if gives_bf16 and not self.paired:
-            self.order = self.order.reshape(-1, machine.lanes, 2).swapaxes(1, 2).ravel()
+class _RowFloats(_Floats):
+    """Decodes a row of `b` to vectors of words, each an f32 or a pair of bf16."""
+
+    def __init__(self, problem: Matmul, machine: Machine, *, paired: bool) -> None:
+        super().__init__(problem, machine, paired=paired)
+        if self.decoder.gives_bf16 != paired:
+            shape = (-1, 2, machine.lanes) if paired else (-1, machine.lanes, 2)
+            self.order = self.order.reshape(shape).swapaxes(1, 2).ravel()
 
     def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
         decoder = self._b_decoder(kernel, b)
 
         def read(row: Value, group: Value, length: int) -> list[Value]:
             vectors = decoder.decode(row, group, length).view("i32").split(self.machine.lanes)
-            if decoder.gives_bf16 and not self.paired:
-                return [half for pairs in vectors for half in unpair(pairs)]
-            return vectors
+            if decoder.gives_bf16 == self.paired:
+                return vectors
+            if self.paired:
+                return list(map(pair, vectors[::2], vectors[1::2]))
+            return [half for pairs in vectors for half in unpair(pairs)]
 
         return read
+
+
+class StreamingFloats(_RowFloats):
+    lift = 0
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        gives_bf16 = choose_decoder(machine, problem.b).gives_bf16
+        super().__init__(problem, machine, paired=gives_bf16 and machine.has("avx512bf16"))
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
         lanes = self.machine.lanes
@@ -90,12 +102,42 @@ class StreamingFloats(_Floats):
         return total
 
 
-class PanelFloats(_Floats):
+class _TileFloats(_Floats):
     def __init__(self, problem: Matmul, machine: Machine) -> None:
         super().__init__(problem, machine, paired=machine.has("avx512bf16"))
         # Sums take three quarters of the registers, and operands the rest.
         self.tile_vectors = machine.registers // 8
         self.tile_rows = 6
+
+    def multiply(
+        self,
+        totals: list[Value],
+        rows: int,
+        column: Callable[[Any], list[Value]],
+        word: Callable[[int, Any], Value],
+        run: int = 1,
+    ) -> list[Value]:
+        stride = min(UNROLL * run, self.record)
+
+        def advance(first: Value, totals: list[Value]) -> list[Value]:
+            for offset in range(0, stride, run):
+                weights = column(first + offset)
+                for row in range(rows):
+                    value = word(row, first + offset)
+                    for place, vector in enumerate(weights, row * len(weights)):
+                        totals[place] = self._add_products(totals[place], vector, value)
+            return totals
+
+        return fold(0, self.record, stride, totals, advance)
+
+
+class BroadcastFloats(_TileFloats, _RowFloats):
+    """Tiles whose broadcast words are those of a row of `b`."""
+
+
+class PanelFloats(_TileFloats):
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
         self.depth = self.record
         if not self.decoder.gives_bf16 and not problem.b.transposed:
             self.order = self.order.reshape(-1, 2, machine.lanes).swapaxes(1, 2).ravel()
@@ -123,21 +165,3 @@ class PanelFloats(_Floats):
         """A step of an operand that is stored transposed. `line(i)` gives element i of each row."""
         lines = [line(int(element)).view("i32") for element in self.order]
         return list(map(pair, lines[::2], lines[1::2])) if self.paired else lines
-
-    def multiply(
-        self,
-        totals: list[Value],
-        rows: int,
-        column: Callable[[Any], list[Value]],
-        word: Callable[[int, Any], Value],
-    ) -> list[Value]:
-        def advance(first: Value, totals: list[Value]) -> list[Value]:
-            for offset in range(UNROLL):
-                weights = column(first + offset)
-                for row in range(rows):
-                    value = word(row, first + offset)
-                    for place, vector in enumerate(weights, row * len(weights)):
-                        totals[place] = self._add_products(totals[place], vector, value)
-            return totals
-
-        return fold(0, self.depth, UNROLL, totals, advance)

@@ -17,6 +17,7 @@ from jaxmx.lowering.kernels.builder import (
     concatenate,
     constant,
     fma,
+    fold,
     minimum,
     where,
 )
@@ -24,11 +25,13 @@ from jaxmx.lowering.kernels.cpu import machine as x86
 from jaxmx.lowering.kernels.cpu.arithmetic import Prepare, ReadColumns, ReadRow
 from jaxmx.lowering.kernels.cpu.decoders import element_values
 from jaxmx.lowering.kernels.cpu.kernel import Kernel, ceil_div
+from jaxmx.lowering.kernels.cpu.lifted import LIFT, SCALE_LIFT
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.cpu.shuffles import transposed, zero_padded
 from jaxmx.lowering.kernels.problems import Matmul
 
 BLOCK = 32
+UNROLL = 4
 
 
 def applies(problem: Matmul, machine: Machine) -> bool:
@@ -45,7 +48,6 @@ class _Integers:
         fraction_bits = self.format.element.mantissa_bits
         self.offset = int(self.format.element.largest * 2**fraction_bits) if self.is_fp4 else 128
         self.unit = -fraction_bits - problem.a.format.element.mantissa_bits  # a product's exponent
-        self.scale_words = 1 if machine.has("avx512f") else 2
 
     def _unsigned(self, packed: Value) -> list[Value]:
         """Weights with the offset, from i32 lanes of codes: for mxfp4, low then high nibbles."""
@@ -60,19 +62,6 @@ class _Integers:
         """For each i32 lane of activations, minus the offset times the sum of its bytes."""
         parts = [(codes << shift) >> 24 for shift in range(0, 32, 8)]
         return sum(parts[1:], parts[0]) * -self.offset
-
-    def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
-        """2**(byte - 127 + shift), in a form whose product with another stays within range."""
-        if self.scale_words == 2:
-            return codec.scale_halves(OPS, scale_bytes, shift)
-        exponent = (scale_bytes + (shift - codec.BIAS)).to("f32").view("i32")
-        return [where(scale_bytes == codec.E8M0_NAN, codec.NAN, exponent)]
-
-    def _add_scaled(self, total: Value, sums: Value, a: list[Value], b: list[Value]) -> Value:
-        a, b = ([part.view("f32") for part in scale] for scale in (a, b))
-        if self.scale_words == 1:
-            return total + x86.times_power_of_two(sums.to("f32"), a[0] + b[0])
-        return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)
 
     def _add_products(self, sums: Value, weights: Sequence[Value], codes: Sequence[Value]) -> Value:
         """Add the byte products of at most four pairs of vectors to each i32 lane."""
@@ -100,42 +89,45 @@ class StreamingIntegers(_Integers):
         super().__init__(problem, machine)
         self.step_blocks = machine.lanes // 4
         self.step = self.step_blocks * BLOCK
-        self.record = (3 + self.scale_words) * machine.lanes
+        self.record = 4 * machine.lanes
+        self.lift = LIFT + 2 * SCALE_LIFT - self.unit
 
     def _load(
         self, buffers: Sequence[Buffer], block_bytes: int, row: Value, step: Value, length: int
     ) -> tuple[list[Value], Value]:
-        """A step's codes, a vector for each 16 bytes of a block, and each lane's scale byte."""
+        """A step's codes, a vector for each 16 bytes of a block, and each lane's scale."""
         first, count = row * self.blocks + step * self.step_blocks, ceil_div(length, BLOCK)
         codes = buffers[0].load(first * block_bytes, count * block_bytes)
         words = zero_padded(codes, self.step_blocks * block_bytes).view("i32")
         picks = np.arange(len(words)).reshape(self.step_blocks, -1, 4).swapaxes(0, 1)
         scales = zero_padded(buffers[1].load(first, count), self.step_blocks)
         scales = scales.shuffle(np.arange(self.machine.lanes) // 4).to("i32", unsigned=True)
+        # The largest scale and NaN both become infinity, which sends the sum to the slow path.
+        scales = (minimum(scales + SCALE_LIFT, 255) << 23).view("f32")
         return [words.shuffle(half.ravel()) for half in picks], scales
 
     def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
         def prepare(row: Value, step: Value, length: int) -> list[Value]:
             (low, high), scales = self._load(a, BLOCK, row, step, length)
             correction = self._correction(low) + self._correction(high)
-            return [low, high, correction, *self._scale(scales, self.unit)]
+            return [low, high, correction, (scales * 2.0**LIFT).view("i32")]
 
         return prepare
 
     def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
-        def read(row: Value, step: Value, length: int) -> tuple[list[Value], list[Value]]:
+        def read(row: Value, step: Value, length: int) -> tuple[list[Value], Value]:
             packed, scales = self._load(b, self.format.block_bytes, row, step, length)
-            return [w for part in packed for w in self._unsigned(part)], self._scale(scales)
+            return [w for part in packed for w in self._unsigned(part)], scales
 
         return read
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
         lanes = self.machine.lanes
-        low, high, correction, *scale = (
+        low, high, correction, scale = (
             records.load(position + start, lanes) for start in range(0, self.record, lanes)
         )
         sums = self._add_products(correction, weights[0], [low, high])
-        return self._add_scaled(total, sums, scale, weights[1])
+        return fma(sums.to("f32"), scale.view("f32") * weights[1], total)
 
 
 class PanelIntegers(_Integers):
@@ -147,14 +139,20 @@ class PanelIntegers(_Integers):
     def __init__(self, problem: Matmul, machine: Machine) -> None:
         super().__init__(problem, machine)
         self.tile_rows = 6 if machine.registers > 16 else 4
+        self.scale_words = 1 if machine.has("avx512f") else 2
         self.record, self.depth = 9 + self.scale_words, 8 + self.scale_words
+        # Half a block's products with mxfp4 sum to at most 16 × 12 × 128, which fits in 16 bits.
+        self.in_halves = self.is_fp4 and not machine.has("avx512vnni")
 
     def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
         def prepare(row: Value, block: Value, length: int) -> list[Value]:
             number = row * self.blocks + block
             codes = a[0].load(number * BLOCK, BLOCK).view("i32")
             scale = self._scale(a[1].load(number).to("i32", unsigned=True), self.unit)
-            return [codes, self._correction(codes).reduce("add"), *scale]
+            if not self.in_halves:
+                return [codes, self._correction(codes).reduce("add"), *scale]
+            low, high = (self._correction(codes & mask).reduce("add") for mask in (0xFFFF, ~0xFFFF))
+            return [codes, (low & 0xFFFF) | (high << 16), *scale]
 
         return prepare
 
@@ -180,18 +178,43 @@ class PanelIntegers(_Integers):
         column: Callable[[Any], list[Value]],
         word: Callable[[int, Any], Value],
     ) -> list[Value]:
+        def add_words(first: Value, sums: list[Value]) -> list[Value]:
+            for offset in range(UNROLL):
+                weights = column(first + offset)
+                for row in range(rows):
+                    codes = word(row, first + offset)
+                    for place, vector in enumerate(weights, row * len(weights)):
+                        sums[place] = self._add_word(sums[place], vector, codes)
+            return sums
+
         vectors = len(totals) // rows
-        sums = [word(place // vectors, 8) for place in range(len(totals))]
-        together = 1 if self.machine.has("avx512vnni") or not self.is_fp4 else 4
-        for first in range(0, 8, together):
-            weights = list(zip(*(column(first + i) for i in range(together)), strict=True))
-            for row in range(rows):
-                codes = [word(row, first + i) for i in range(together)]
-                for place, vector in enumerate(weights, row * vectors):
-                    sums[place] = self._add_products(sums[place], vector, codes)
+        corrections = [word(place // vectors, 8) for place in range(len(totals))]
+        sums = fold(0, 8, UNROLL, corrections, add_words)
         b_scales = list(zip(*(column(8 + i) for i in range(self.scale_words)), strict=True))
         for row in range(rows):
             a_scale = [word(row, 9 + i) for i in range(self.scale_words)]
             for place, b_scale in enumerate(b_scales, row * vectors):
                 totals[place] = self._add_scaled(totals[place], sums[place], a_scale, list(b_scale))
         return totals
+
+    def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
+        if not self.in_halves:
+            return self._add_products(sums, [weights], [codes])
+        # These wrap on the way, and the correction brings them back.
+        products = x86.byte_pair_products(weights.view("i8"), codes.view("i8"))
+        return (sums.view("i16") + products).view("i32")
+
+    def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
+        """2**(byte - 127 + shift), in a form whose product with another stays within range."""
+        if self.scale_words == 2:
+            return codec.scale_halves(OPS, scale_bytes, shift)
+        exponent = (scale_bytes + (shift - codec.BIAS)).to("f32").view("i32")
+        return [where(scale_bytes == codec.E8M0_NAN, codec.NAN, exponent)]
+
+    def _add_scaled(self, total: Value, sums: Value, a: list[Value], b: list[Value]) -> Value:
+        if self.in_halves:
+            sums = x86.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
+        a, b = ([part.view("f32") for part in scale] for scale in (a, b))
+        if self.scale_words == 1:
+            return total + x86.times_power_of_two(sums.to("f32"), a[0] + b[0])
+        return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)

@@ -44,6 +44,11 @@ def look_up_bytes(table: Value, indices: Value) -> Value:
     return _intrinsic(name, "i8", len(indices), table, indices)
 
 
+def look_up_among_128(tables: list[Value], indices: Value) -> Value:
+    """Each of 64 bytes picks from two tables of 64 bytes. The top index bit is ignored."""
+    return _intrinsic("avx512.vpermi2var.qi.512", "i8", 64, tables[0], indices, tables[1])
+
+
 def look_up_words(tables: list[Value], indices: Value) -> Value:
     """Each of 32 words picks from one or two tables of 32 words. Higher index bits are ignored."""
     if len(tables) == 1:

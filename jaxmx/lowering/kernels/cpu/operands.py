@@ -1,9 +1,9 @@
 """What the matmul kernels share: walking k, preparing `a`, and finding and prefetching `b`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxmx.lowering.kernels.builder import WIDTHS, Buffer, Value, index, loop
+from jaxmx.lowering.kernels.builder import WIDTHS, Buffer, Value, fold, index, loop, minimum, when
 from jaxmx.lowering.kernels.cpu.arithmetic import Arithmetic, Prepare
 from jaxmx.lowering.kernels.cpu.kernel import CACHE_LINE, ceil_div, dispatch
 from jaxmx.lowering.kernels.launch import Launcher, Named
@@ -23,12 +23,33 @@ def steps(k: int, step: int) -> Iterator[tuple[Value, int]]:
         yield index(whole), rest
 
 
+def steps_between(k: int, step: int, start: Value, stop: Value) -> Iterator[tuple[Value, int]]:
+    """As `steps`, for those from `start` up to `stop`."""
+    whole, rest = divmod(k, step)
+    if whole:
+        for number in loop(start, minimum(stop, whole) if rest else stop):
+            yield number, step
+    if rest:
+        with when(stop > whole):
+            yield index(whole), rest
+
+
+def fold_steps(
+    k: int, step: int, totals: list[Value], advance: Callable[..., list[Value]]
+) -> list[Value]:
+    """Carry totals through `advance(step, totals, length)`, for whole steps and a partial one."""
+    whole, rest = divmod(k, step)
+    if whole:
+        totals = fold(0, whole, 1, totals, lambda number, totals: advance(number, totals, step))
+    return advance(index(whole), totals, rest) if rest else totals
+
+
 def store_record(
     prepare: Prepare, row: Value, step: Value, length: int, records: Buffer, position: Value
 ) -> None:
     for part in prepare(row, step, length):
         records.store(part, position)
-        position += len(part)
+        position = position + len(part)
 
 
 def prepare_rows(

@@ -1,20 +1,26 @@
 """Few rows of `a`: stream `b` through once, decoding it in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from jaxmx.lowering.kernels.builder import Buffer, Value, constant, fold, index, loop, minimum
-from jaxmx.lowering.kernels.cpu import operands
+from jaxmx.lowering.kernels.builder import Buffer, Value, constant, fma, index, loop
+from jaxmx.lowering.kernels.cpu import lifted, operands
 from jaxmx.lowering.kernels.cpu.arithmetic import StreamingArithmetic
-from jaxmx.lowering.kernels.cpu.kernel import STACK_BYTES, ceil_div, dispatch, prefetch
+from jaxmx.lowering.kernels.cpu.decoders import GROUP, plain_decoder
+from jaxmx.lowering.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, dispatch
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.cpu.shuffles import lane_sums
+from jaxmx.lowering.kernels.cpu.streams import Streams
 from jaxmx.lowering.kernels.launch import Launcher, Named
 from jaxmx.lowering.kernels.problems import Matmul
 
 MOST_ROWS = 4
 # Each workgroup prepares `a` again, which this many rows of `b` make negligible.
 LEAST_B_ROWS = 128
-PREFETCH_BYTES = 4096
+# Shorter streams than these end before memory is up to speed.
+LEAST_B_ELEMENTS = 1 << 17
+# Enough independent sums to hide a multiply-add's latency.
+STREAMS = 4
 
 
 def multiply(
@@ -25,81 +31,97 @@ def multiply(
     a: Sequence[Named],
     b: Sequence[Named],
 ) -> Named:
-    m, n, k, record = problem.m, problem.n, problem.k, arithmetic.record
-    count = ceil_div(k, arithmetic.step)
+    m, k = problem.m, problem.k
+    words = m * ceil_div(k, arithmetic.step) * arithmetic.record
     # Preparing `a` on the stack saves a dispatch, and so a barrier between the threads.
-    on_stack = 4 * m * count * record <= STACK_BYTES
-    if not on_stack:
-        a = [operands.prepare_rows(launcher, problem, arithmetic, a, m), *a[2:]]
-    # Enough independent sums to hide a multiply-add's latency.
-    height = 1 << min(machine.registers // 4 // min(m, 2), machine.lanes, n).bit_length() - 1
-
-    with dispatch(launcher, "stream", [*a, *b], problem.results) as kernel:
-        a_buffers, b_buffers = kernel.inputs[: len(a)], kernel.inputs[len(a) :]
-        read = arithmetic.reader(kernel, b_buffers)
-        batch = kernel.workgroup(1, problem.batch)
-        if on_stack:
-            records, origin = kernel.stack("i32", m * count * record), index(0)
-            prepare = arithmetic.preparer(kernel, a_buffers)
-            for a_row in loop(0, m):
-                for step, length in operands.steps(k, arithmetic.step):
-                    position = (step * m + a_row) * record
-                    operands.store_record(
-                        prepare, batch * m + a_row, step, length, records, position
-                    )
-        else:
-            records, origin = a_buffers[0], batch * (m * count * record)
-
-        least = max(LEAST_B_ROWS, 4 * operands.LEAST_ELEMENTS // k)
-        for strip in loop(*kernel.spread(0, ceil_div(n, height), least // height)):
-            # The last strip moves back to end at n. What it repeats, it writes the same.
-            column = minimum(strip * height, n - height)
-            first = batch * n + column
-
-            def advance(
-                step: Value,
-                totals: list[Value],
-                length: int = arithmetic.step,
-                first: Value = first,
-            ) -> list[Value]:
-                _prefetch_strip(problem, b_buffers, first, height, step, count)
-                for offset in range(height):
-                    weights = read(first + offset, step, length)
-                    for row in range(m):
-                        place, position = row * height + offset, origin + (step * m + row) * record
-                        totals[place] = arithmetic.accumulate(
-                            totals[place], weights, records, position
-                        )
-                return totals
-
-            whole, rest = divmod(k, arithmetic.step)
-            totals = [constant(0, "f32", machine.lanes)] * (m * height)
-            if whole:
-                totals = fold(0, whole, 1, totals, advance)
-            if rest:
-                totals = advance(index(whole), totals, rest)
-            for row in range(m):
-                sums = lane_sums(totals[row * height : (row + 1) * height])
-                for factor in (
-                    *operands.factors(problem.a, a_buffers, batch * m + row),
-                    *operands.factors(problem.b, b_buffers, first, height),
-                ):
-                    sums *= factor
-                kernel.outputs[0].store(sums, (batch * m + row) * n + column)
+    on_stack = 4 * words <= STACK_BYTES
+    prepared = [] if on_stack else [operands.prepare_rows(launcher, problem, arithmetic, a, m)]
+    with dispatch(launcher, "stream", [*a, *b, *prepared], problem.results) as kernel:
+        _Strips(kernel, problem, machine, arithmetic).emit(words, on_stack=on_stack)
     return kernel.results[0]
 
 
-def _prefetch_strip(
-    problem: Matmul, b: Sequence[Buffer], first: Value, height: int, step: Value, count: int
-) -> None:
-    """Ask for this step's share of a later strip. Strips adjoin, so memory sees one stream.
+class _Strips:
+    """Multiplies every row of `a` by a workgroup's rows of `b`, a strip of them at a time."""
 
-    It goes to L2: a strip of long rows would push the one in use out of L1.
-    """
-    sizes = operands.row_sizes(problem.b, problem.k)
-    strip_lines = ceil_div(height * sizes[0], operands.line_elements(b[0]))
-    ahead = ceil_div(PREFETCH_BYTES // 64, strip_lines) * height
-    for buffer, size in zip(b, sizes, strict=False):
-        portion = ceil_div(height * size, count)
-        for start in range(0, portion, operands.line_elements(buffer)):
-            prefetch(buffer, (first + ahead) * size + step * portion + start)
+    def __init__(
+        self, kernel: Kernel, problem: Matmul, machine: Machine, arithmetic: StreamingArithmetic
+    ) -> None:
+        self.kernel, self.problem, self.machine = kernel, problem, machine
+        self.arithmetic = arithmetic
+        a_count, b_count = (3 if operand.format else 1 for operand in (problem.a, problem.b))
+        self.a, self.b = kernel.inputs[:a_count], kernel.inputs[a_count : a_count + b_count]
+        self.read = arithmetic.reader(kernel, self.b)
+        most = min(STREAMS, machine.registers // 2 // problem.m, problem.n)
+        self.height = 1 << most.bit_length() - 1
+        least = max(LEAST_B_ROWS, LEAST_B_ELEMENTS // problem.k)
+        self.streams = Streams(kernel, problem, self.b, self.height, arithmetic.step, least)
+        self.first_a_row = self.streams.batch * problem.m
+
+    def emit(self, words: int, *, on_stack: bool) -> None:
+        records, origin = self.kernel.inputs[-1], self.streams.batch * words
+        if on_stack:
+            records, origin = self._prepare(words), index(0)
+        for strip in self.streams.strips():
+            sums = self._multiply(strip, records, origin)
+            for row, vector in enumerate(sums):
+                lowered = vector * 2.0**-self.arithmetic.lift
+                for stream, b_row in enumerate(self.streams.rows(strip)):
+                    self._store(lowered[stream], self.first_a_row + row, b_row)
+            if self.arithmetic.lift:
+                with lifted.when_overflowed(sums):
+                    self._multiply_plainly(strip)
+
+    def _prepare(self, words: int) -> Buffer:
+        arithmetic, m = self.arithmetic, self.problem.m
+        records = self.kernel.stack("i32", words)
+        prepare = arithmetic.preparer(self.kernel, self.a)
+        for row in loop(0, m):
+            for step, length in operands.steps(self.problem.k, arithmetic.step):
+                a_row, position = self.first_a_row + row, (step * m + row) * arithmetic.record
+                operands.store_record(prepare, a_row, step, length, records, position)
+        return records
+
+    def _multiply(self, strip: Value, records: Buffer, origin: Value) -> list[Value]:
+        """For each row of `a`, a vector of its sums with the strip."""
+        arithmetic, m, height = self.arithmetic, self.problem.m, self.height
+
+        def advance(step: Value, totals: list[Value], length: int) -> list[Value]:
+            self.streams.prefetch(strip, step)
+            for stream, b_row in enumerate(self.streams.rows(strip)):
+                weights = self.read(b_row, step, length)
+                for row in range(m):
+                    place = row * height + stream
+                    position = origin + (step * m + row) * arithmetic.record
+                    totals[place] = arithmetic.accumulate(totals[place], weights, records, position)
+            return totals
+
+        zeros = [constant(0, "f32", self.machine.lanes)] * (m * height)
+        totals = operands.fold_steps(self.problem.k, arithmetic.step, zeros, advance)
+        return [lane_sums(totals[row * height : (row + 1) * height]) for row in range(m)]
+
+    def _multiply_plainly(self, strip: Value) -> None:
+        problem = self.problem
+        read_a = plain_decoder(self.kernel, self.machine, problem.a, self.a, problem.k)
+        read_b = plain_decoder(self.kernel, self.machine, problem.b, self.b, problem.k)
+        for a_row in loop(self.first_a_row, self.first_a_row + problem.m):
+            for stream in loop(0, self.height):
+                b_row = self.streams.row(strip, stream)
+                total = _sum_of_products(partial(read_a, a_row), partial(read_b, b_row), problem.k)
+                self._store(total, a_row, b_row)
+
+    def _store(self, total: Value, a_row: Value, b_row: Value) -> None:
+        for factor in (
+            *operands.factors(self.problem.a, self.a, a_row),
+            *operands.factors(self.problem.b, self.b, b_row),
+        ):
+            total *= factor
+        self.kernel.outputs[0].store(total, (a_row - self.streams.batch) * self.problem.n + b_row)
+
+
+def _sum_of_products(a: Callable[..., Value], b: Callable[..., Value], k: int) -> Value:
+    def advance(group: Value, totals: list[Value], length: int) -> list[Value]:
+        return [fma(a(group, length), b(group, length), totals[0])]
+
+    (total,) = operands.fold_steps(k, GROUP, [constant(0, "f32", GROUP)], advance)
+    return total.reduce("add")
