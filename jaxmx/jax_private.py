@@ -17,6 +17,9 @@ is_outside_transformations = core.trace_state_clean
 # The settings that tracing depends on, such as jax_enable_x64.
 trace_context = config.trace_context
 
+_SHARE = _jax.HostBufferSemantics.ZERO_COPY
+_COPY_NOW = _jax.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
+
 
 class HostArrayWrapper:
     """Makes a jax.Array around aligned NumPy memory, ten times faster than the public ways."""
@@ -27,8 +30,15 @@ class HostArrayWrapper:
         self.sharding = (make or jax.sharding.SingleDeviceSharding)(self._devices[0])
 
     def __call__(self, aval: Any, values: Any) -> jax.Array:
+        # After the devices: committed, force_copy, host_buffer_semantics and enable_x64.
         return xla_client.batched_device_put(
-            aval, self.sharding, [values], self._devices, False, enable_x64=True
+            aval, self.sharding, [values], self._devices, False, False, _SHARE, True
+        )
+
+    def copy(self, aval: Any, values: Any) -> jax.Array:
+        """The same for any NumPy memory, which is free again on return."""
+        return xla_client.batched_device_put(
+            aval, self.sharding, [values], self._devices, False, True, _COPY_NOW, True
         )
 
 

@@ -21,6 +21,7 @@ from jaxmx.runtime.sharded import refuse_sharded
 ALIGNMENT = 64  # IREE assumes it of every argument
 # Below this many element operations, waking a thread takes longer than the work.
 LEAST_THREADED_WORK = 1_000_000
+_MOST_KEPT_BYTES = 64 * 1024
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 # IREE's own buffers lack this bit, which marks a result that is a view of memory that we lent.
@@ -56,9 +57,14 @@ def _start_threads() -> rt.HalDevice:
     return device
 
 
+def _address(values: Any) -> int:
+    """Of writable memory. `values.ctypes.data` is several times slower."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(values))
+
+
 def aligned_copy(value: Any, slot: Slot) -> np.ndarray:
     raw = np.empty(slot.nbytes + ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT  # type: ignore[arg-type]
+    start = -_address(raw) % ALIGNMENT
     copy = np.ndarray(slot.shape, slot.dtype, raw, start)
     copy[...] = value
     return copy
@@ -78,7 +84,7 @@ class _Resident(weakref.ref):
     dtype: np.dtype
     key: int
     ref: rt.VmRef
-    storage: _Storage | None  # None if `ref` is a view of XLA's memory
+    storage: _Storage | None  # None if `ref` is a view of memory that is never overwritten
     held_by_xla: Callable[[], Any] | None  # a weak reference to XLA's view of `storage`, if any
 
 
@@ -177,10 +183,15 @@ class CpuDevice:
     def result(self, view: rt.HalBufferView, slot: Slot, *, copy: bool) -> jax.Array:
         if not slot.nbytes:
             return self._wrap(slot.aval, np.empty(slot.shape, slot.dtype))
-        values = np.ndarray(slot.shape, slot.dtype, view.map())
+        memory = view.map()
+        values = np.ndarray(slot.shape, slot.dtype, memory)
         if copy or view.get_buffer().allowed_usage() & _LENT:
-            values = aligned_copy(values, slot)
-        return self._wrap(slot.aval, values)
+            return self._wrap.copy(slot.aval, values)
+        array = self._wrap(slot.aval, values)
+        # A result is often the next argument. A large one should not outlive `array.delete()`.
+        if slot.nbytes <= _MOST_KEPT_BYTES and _address(memory) % ALIGNMENT == 0:
+            self._remember(array, slot, view.ref, None, None)
+        return array
 
     def overwritten(self, storage: _Storage, slot: Slot) -> jax.Array:
         view = storage.values.view()

@@ -103,6 +103,27 @@ def test_results_outlive_their_function_and_arguments():
     del litter
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(lambda x: x, id="unchanged"),
+        pytest.param(lambda x: x.ravel()[3:], id="an unaligned slice"),
+        pytest.param(lambda x: np.float32(X * 2), id="a constant"),
+        pytest.param(lambda x: sum(x @ (x + i) for i in range(8)), id="from threads"),
+    ],
+)
+def test_a_result_is_the_next_argument_and_stays_as_it_is(first):
+    source, expected = add_one(X), first(X + 1)
+    result, twin = jaxmx.jit(lambda x: (first(x), first(x)))(source)
+    np.testing.assert_array_equal(add_one(result), expected + 1)
+    np.testing.assert_array_equal(add_one_in_place(result), expected + 1)
+    np.testing.assert_array_equal(jax.jit(lambda x: x + 1, donate_argnums=0)(source), X + 2)
+    np.testing.assert_array_equal(add_one(twin), expected + 1)
+    for donated in (result, source):
+        with pytest.raises(jaxmx.JaxmxError, match="deleted"):
+            add_one(donated)
+
+
 def test_a_result_may_be_donated_to_jax():
     f = jaxmx.jit(lambda: jnp.arange(1e5) * 2)
     jax.jit(lambda x: x + 1, donate_argnums=0)(f()).block_until_ready()
