@@ -22,6 +22,9 @@ BIAS = 127
 E8M0_NAN = 255
 E4M3_NAN = 0x7F
 NOISE_BITS = 24
+# A normal bf16 times 2**VALUE_LIFT times an unscaled element cannot underflow: their last bits are
+# at least 2**-133 and 2**-24.
+VALUE_LIFT = 32
 
 
 class Ops(Protocol):

@@ -1,12 +1,12 @@
 """The matmul as XLA's CPU backend runs it best, for plain `jax.jit` and for eager calls.
 
 Given the portable form, XLA would write all of the decoded weights to memory. Here they are
-decoded a chunk of rows at a time, in forms that its loop vectorizer can handle.
+decoded a chunk of rows at a time.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,17 +16,16 @@ from jax import lax
 from jax.interpreters import mlir
 
 from jaxmx import array_codec, codec
-from jaxmx.array_codec import OPS
-from jaxmx.formats import E4M3, Format
+from jaxmx.formats import Format
 from jaxmx.lowering import portable
+from jaxmx.lowering import xla_decoders as decoders
 from jaxmx.lowering.targets import host_features
-from jaxmx.packing import planes
 from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
 
-# Large enough for XLA to share among threads, and small enough to stay in cache.
-CHUNK_ELEMENTS = 1 << 22
-# From this many rows of activations, a bf16 dot repays the cost of packing its operands.
-LEAST_BF16_ROWS = 64
+# Values in a chunk: enough for XLA to share among threads, and few enough to stay in cache.
+CHUNK_VALUES = 1 << 21
+# Weights of fewer bytes are not worth a loop, or compiling a second, faster path.
+LEAST_BYTES = 1 << 16
 
 
 def fenced_dot(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
@@ -49,7 +48,7 @@ def chunked_dot(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
     x = jnp.moveaxis(portable.unscaled_values(other, other_side), other_side.contracted[0], -1)
     codes, scales, factor = leaves
     sums = _multiply(
-        codes.reshape(factor.size, -1, side.format.block_bytes),
+        codes.reshape(factor.size, -1),
         scales.reshape(factor.size, -1),
         array_codec.in_blocks(x.reshape(-1, x.shape[-1]), side.format),
         side.format,
@@ -60,72 +59,96 @@ def chunked_dot(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
 
 
 def _multiply(codes: jax.Array, scales: jax.Array, x: jax.Array, format: Format) -> jax.Array:
-    """[n, blocks, bytes] against [m, blocks, block], as [n, m]."""
-    n, m = len(codes), len(x)
-    # Splitting x as the codes are packed is far cheaper than putting the codes in order.
-    x_parts = jnp.split(x, 8 // min(planes(format)), axis=-1)
-    dtype = jnp.bfloat16 if m >= LEAST_BF16_ROWS and "avx512bf16" in host_features() else x.dtype
-    columns = [part.reshape(m, -1).T.astype(dtype) for part in x_parts]
-    dot = functools.partial(
-        jnp.matmul, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32
-    )
+    """[n, bytes] against [m, blocks, block], as [n, m]."""
+    operands = (codes, scales, decoders.in_parts(x, format), format)
+    carefully = functools.partial(_by_f32_dots, *operands, decoders.exact)
+    if codes.size < LEAST_BYTES:
+        return carefully()
+    lift = decoders.lift(format)
+    if len(x) == 1:
+        sums, fits = _by_products(*operands), np.True_
+        lift += codec.VALUE_LIFT
+    elif "avx512bf16" in host_features():
+        sums, fits = _by_bf16_dots(*operands), decoders.fits_bf16(scales, format)
+    else:
+        sums, fits = _by_f32_dots(*operands, decoders.lifted_f32), np.True_
+    # Lifted sums cannot underflow, and one that overflowed is not finite.
+    is_right = jnp.isfinite(sums).all() & fits
+    return lax.cond(is_right, lambda: sums * np.float32(2.0**-lift), carefully)
+
+
+def _by_f32_dots(
+    codes: jax.Array,
+    scales: jax.Array,
+    x_parts: Sequence[jax.Array],
+    format: Format,
+    decode: Callable[[jax.Array, jax.Array, Format], list[jax.Array]],
+) -> jax.Array:
+    columns = [part.T for part in x_parts]
 
     def multiply_chunk(codes: jax.Array, scales: jax.Array) -> jax.Array:
-        parts = _decode(codes, scales, format)
-        if m == 1:
-            # The products fuse with the decode, and a dot adds them up faster than a sum does.
-            products = _total([part * values for part, values in zip(parts, x_parts, strict=True)])
-            return dot(products.reshape(len(codes), -1), jnp.ones_like(columns[0]))
-        matrices = [part.reshape(len(codes), -1).astype(dtype) for part in parts]
-        return _total(list(map(dot, matrices, columns)))
+        return _total(map(_dot, decode(codes, scales, format), columns))
 
-    chunks = math.ceil(n * x[0].size / CHUNK_ELEMENTS)
-    rows = math.ceil(n / chunks)
+    return _in_chunks(multiply_chunk, codes, scales, len(x_parts[0]), format)
+
+
+def _by_bf16_dots(
+    codes: jax.Array, scales: jax.Array, x_parts: Sequence[jax.Array], format: Format
+) -> jax.Array:
+    """XLA's bf16 dot is the faster with the weights on the right, where the barrier keeps them."""
+    rows = [part.astype(jnp.bfloat16) for part in x_parts]
+
+    def multiply_chunk(codes: jax.Array, scales: jax.Array) -> jax.Array:
+        parts = decoders.lifted_bf16(codes, scales, format)
+        sums = _total(map(functools.partial(_dot, b_axis=1), rows, parts))
+        return lax.optimization_barrier(sums).T
+
+    return _in_chunks(multiply_chunk, codes, scales, len(x_parts[0]), format)
+
+
+def _by_products(
+    codes: jax.Array, scales: jax.Array, x_parts: Sequence[jax.Array], format: Format
+) -> jax.Array:
+    """For one row. The products fuse with the decode, and a dot adds them faster than a sum."""
+    lifted = [part * np.float32(2.0**codec.VALUE_LIFT) for part in x_parts]
+
+    def multiply_chunk(codes: jax.Array, scales: jax.Array) -> jax.Array:
+        products = _total(map(jnp.multiply, decoders.unscaled(codes, format), lifted))
+        multipliers = decoders.spread(decoders.lifted_multipliers(scales, format), products)
+        return _dot(products * multipliers, jnp.ones_like(lifted[0]).T)
+
+    return _in_chunks(multiply_chunk, codes, scales, 1, format)
+
+
+def _in_chunks(
+    multiply_chunk: Callable[[jax.Array, jax.Array], jax.Array],
+    codes: jax.Array,
+    scales: jax.Array,
+    m: int,
+    format: Format,
+) -> jax.Array:
+    if codes.size < LEAST_BYTES:
+        return lax.optimization_barrier(multiply_chunk(codes, scales))  # as in `fenced_dot`
+    n = len(codes)
+    # Outside a loop, XLA would decode all of a model's layers at once, and fuse the making of x
+    # into the decode, which it then fails to vectorize. It unrolls a loop of one step.
+    rows = math.ceil(n / max(2, math.ceil(scales.size * format.block / CHUNK_VALUES)))
 
     def step(number: jax.Array, sums: jax.Array) -> jax.Array:
         # Both the slices and the update clamp, so the last chunk moves back to end at n.
         chunk = (lax.dynamic_slice_in_dim(leaf, number * rows, rows) for leaf in (codes, scales))
         return lax.dynamic_update_slice_in_dim(sums, multiply_chunk(*chunk), number * rows, 0)
 
-    if rows == n:
-        return lax.optimization_barrier(multiply_chunk(codes, scales))  # as in `fenced_dot`
     return lax.fori_loop(0, math.ceil(n / rows), step, jnp.zeros((n, m), jnp.float32))
 
 
-def _total(terms: Sequence[jax.Array]) -> jax.Array:
-    return sum(terms[1:], terms[0])
+def _dot(a: jax.Array, b: jax.Array, b_axis: int = 0) -> jax.Array:
+    numbers = (((1,), (b_axis,)), ((), ()))
+    return lax.dot_general(a, b, numbers, lax.Precision.DEFAULT, jnp.float32)
 
 
-def _decode(codes: jax.Array, scales: jax.Array, format: Format) -> list[jax.Array]:
-    """element × scale, as one array for each of the elements that share a byte."""
-    element = format.element
-    words = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16)
-    if element.is_integer:
-        parts = [words.astype(jnp.float32)]
-    else:
-        parts = [
-            lax.bitcast_convert_type(codec.as_f16_bits(element, part), jnp.float16)
-            for part in _left_aligned(words, format)
-        ]
-    scale = scales.astype(jnp.int32)[..., None]
-    if format.scale == "e4m3":
-        multiplier = codec.decode(OPS, E4M3, scale) * np.float32(2.0 ** codec.shortfall(element))
-        return [part.astype(jnp.float32) * multiplier for part in parts]
-    first, second = map(OPS.from_bits, codec.scale_halves(OPS, scale, codec.shortfall(element)))
-    return [part.astype(jnp.float32) * first * second for part in parts]
-
-
-def _left_aligned(words: jax.Array, format: Format) -> list[jax.Array]:
-    """From a block's bytes, its codes in the top bits of 16. The bits below may hold anything."""
-    if format.element.bits == 8:
-        return [words << 8]
-    if format.element.bits == 4:
-        return [words << 12, words << 8]
-    *nibbles, tops = jnp.split(words, 3, axis=-1)
-    return [
-        ((nibbles[part % 2] << 10 - part // 2 * 4) & 0x3C00) | ((tops << 14 - 2 * part) & -0x4000)
-        for part in range(4)
-    ]
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, terms)
 
 
 def _lower(context: Any, *operands: Any, lhs: Side, rhs: Side) -> Any:

@@ -25,7 +25,7 @@ from jaxmx.lowering.kernels.cpu import machine as x86
 from jaxmx.lowering.kernels.cpu.arithmetic import Prepare, ReadColumns, ReadRow
 from jaxmx.lowering.kernels.cpu.decoders import element_values
 from jaxmx.lowering.kernels.cpu.kernel import Kernel, ceil_div
-from jaxmx.lowering.kernels.cpu.lifted import LIFT, SCALE_LIFT
+from jaxmx.lowering.kernels.cpu.lifted import SCALE_LIFT
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.cpu.shuffles import transposed, zero_padded
 from jaxmx.lowering.kernels.problems import Matmul
@@ -90,7 +90,7 @@ class StreamingIntegers(_Integers):
         self.step_blocks = machine.lanes // 4
         self.step = self.step_blocks * BLOCK
         self.record = 4 * machine.lanes
-        self.lift = LIFT + 2 * SCALE_LIFT - self.unit
+        self.lift = codec.VALUE_LIFT + 2 * SCALE_LIFT - self.unit
 
     def _load(
         self, buffers: Sequence[Buffer], block_bytes: int, row: Value, step: Value, length: int
@@ -110,7 +110,7 @@ class StreamingIntegers(_Integers):
         def prepare(row: Value, step: Value, length: int) -> list[Value]:
             (low, high), scales = self._load(a, BLOCK, row, step, length)
             correction = self._correction(low) + self._correction(high)
-            return [low, high, correction, (scales * 2.0**LIFT).view("i32")]
+            return [low, high, correction, (scales * 2.0**codec.VALUE_LIFT).view("i32")]
 
         return prepare
 

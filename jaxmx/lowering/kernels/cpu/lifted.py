@@ -38,8 +38,6 @@ from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.cpu.shuffles import interleaving, zero_padded
 from jaxmx.lowering.kernels.problems import Matmul
 
-# The last bit of a normal bf16 is at least 2**-133, and that of an unscaled element 2**-24.
-LIFT = 32
 # Makes the smallest scale, 2**-127, a normal number.
 SCALE_LIFT = 1
 
@@ -65,7 +63,7 @@ def when_overflowed(sums: Sequence[Value]) -> Iterator[None]:
 
 class _Lifted:
     step = record = GROUP
-    lift = LIFT + SCALE_LIFT
+    lift = codec.VALUE_LIFT + SCALE_LIFT
 
     def __init__(self, problem: Matmul, machine: Machine) -> None:
         assert problem.b.format
@@ -81,7 +79,7 @@ class _Lifted:
                 )
                 for start in range(0, length, GROUP)
             ]
-            return zero_padded(concatenate(groups), self.step) * 2.0**LIFT
+            return zero_padded(concatenate(groups), self.step) * 2.0**codec.VALUE_LIFT
 
         return read
 
