@@ -36,9 +36,9 @@ def test_integer_kernels_take_every_code_and_scale(cpu):
     scales = np.array([127, 254 - 1, 1, 255, 200, 30], np.uint8).reshape(1, 6, 1)
     codes[0, 2] = 64  # under the smallest scales, only the large codes are normal numbers
     pairs = [
-        (from_codes(codes[:, :m], scales[:, :m], "mxint8"), every_weight(format))
+        (from_codes(codes[:, rows], scales[:, rows], "mxint8"), every_weight(format))
         for format in ("mxfp4", "mxint8")
-        for m in (4, 6)
+        for rows in (np.arange(m) % 6 for m in (4, 6, 12))
     ]
     # Without the huge row and the NaN, the sums stay lifted.
     small = from_codes(codes[:, [0, 2, 5, 5]], scales[:, [0, 2, 5, 5]], "mxint8")
@@ -69,9 +69,9 @@ def test_a_block_of_integers_sums_exactly_even_at_the_extremes(cpu):
         return from_codes(codes, rng.integers(100, 150, (1, rows, 1), np.uint8), format)
 
     pairs = [
-        (blocks("mxint8", m, (0x7F, 0x80)), blocks(format, 40, extremes))
+        (blocks("mxint8", m, (0x7F, 0x80)), blocks(format, 70, extremes))
         for format, extremes in (("mxfp4", (0x7, 0xF)), ("mxint8", (0x7F, 0x80)))
-        for m in (2, 9)
+        for m in (2, 9, 16)
     ]
     for (a, b), result in zip(pairs, multiply_all(pairs), strict=True):
         np.testing.assert_array_equal(result, a.values @ b.values.swapaxes(1, 2))

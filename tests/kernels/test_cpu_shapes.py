@@ -40,6 +40,10 @@ def test_each_kernel_at_each_vector_width(cpu):
         pytest.param([("f32", "bf16", 1, m, 67, 40) for m in (9, 16, 21)], id="each tile"),
         pytest.param([("bf16", "f32", 2, 32, 2003, 20)], id="more sums than the stack holds"),
         pytest.param([("mxint8", "mxint8", 2, m, 1111, 100) for m in (1, 14)], id="workgroups"),
+        pytest.param(
+            [("mxint8", "mxfp4", 2, m, 70, k) for m, k in ((12, 90), (16, 190), (29, 250))],
+            id="steps of one, two and four blocks",
+        ),
     ],
 )
 def test_the_edges_of_each_strategy(cases):

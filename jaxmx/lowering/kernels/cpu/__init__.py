@@ -59,8 +59,10 @@ def _multiply(
         return launcher.swap_last_axes(_multiply(launcher, _swapped(problem), machine, b, a))
     is_integer = integers.applies(problem, machine)
     if problem.m > streaming.MOST_ROWS:
-        if not is_integer and broadcasting.applies(problem, machine):
-            return broadcasting.multiply(launcher, problem, machine, a, b)
+        suits = not is_integer or integers.suits_broadcasting(problem, machine)
+        if suits and broadcasting.applies(problem, machine):
+            tiles = integers.BroadcastIntegers if is_integer else floats.BroadcastFloats
+            return broadcasting.multiply(launcher, problem, machine, tiles(problem, machine), a, b)
         panel_arithmetic = integers.PanelIntegers if is_integer else floats.PanelFloats
         return panel.multiply(launcher, problem, machine, panel_arithmetic(problem, machine), a, b)
     if problem.b.transposed:

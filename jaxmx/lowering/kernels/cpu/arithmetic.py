@@ -15,6 +15,10 @@ Prepare = Callable[[Value, Value, int], Sequence[Value]]
 ReadRow = Callable[[Value, Value, int], Any]
 # The same for a register's width of rows, which may reach past the last that is also given.
 ReadColumns = Callable[[Value, Value, Value, int], Sequence[Value]]
+# A tile's operands: `column(i)` loads word i of many rows' records, as the registers of a tile row,
+# and `word(row, i)` broadcasts word i of one row's record. Its totals are in row-major order.
+Column = Callable[[Any], list[Value]]
+Word = Callable[[int, Any], Value]
 
 
 class Arithmetic(Protocol):
@@ -36,6 +40,22 @@ class StreamingArithmetic(Arithmetic, Protocol):
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value: ...
 
 
+class BroadcastArithmetic(Arithmetic, Protocol):
+    """A register holds the sums of neighbouring rows of `a`, each in a run of lanes."""
+
+    runs: tuple[int, ...]  # the lengths of run that it can work with
+    tile_vectors: int
+    tile_rows: int
+
+    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow: ...
+
+    def multiply(
+        self, totals: list[Value], rows: int, column: Column, word: Word, run: int
+    ) -> list[Value]:
+        """Add one step to a tile's totals. The columns are of `a`, and the words of `b`."""
+        ...
+
+
 class PanelArithmetic(Arithmetic, Protocol):
     """A register holds the sums of neighbouring rows of `b`."""
 
@@ -45,16 +65,6 @@ class PanelArithmetic(Arithmetic, Protocol):
 
     def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns: ...
 
-    def multiply(
-        self,
-        totals: list[Value],
-        rows: int,
-        column: Callable[[Any], list[Value]],
-        word: Callable[[int, Any], Value],
-    ) -> list[Value]:
-        """Add one step to a tile's totals, which are in row-major order.
-
-        `column(i)` loads the panel's i-th vector for each register of a tile row, and
-        `word(row, i)` broadcasts the i-th word of a row's record.
-        """
+    def multiply(self, totals: list[Value], rows: int, column: Column, word: Word) -> list[Value]:
+        """Add one step to a tile's totals. The columns are of `b`, and the words of `a`."""
         ...

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxmx.lowering.kernels.builder import Value, concatenate, constant, loop, minimum, when
 from jaxmx.lowering.kernels.cpu import operands
-from jaxmx.lowering.kernels.cpu.floats import BroadcastFloats
+from jaxmx.lowering.kernels.cpu.arithmetic import BroadcastArithmetic
 from jaxmx.lowering.kernels.cpu.kernel import Kernel, ceil_div, dispatch
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.kernels.cpu.shuffles import repeated, transposed, zero_padded
@@ -30,13 +30,13 @@ class _Tile(NamedTuple):
     rows: int
 
     @classmethod
-    def choose(cls, m: int, lanes: int, arithmetic: BroadcastFloats) -> "_Tile":
+    def choose(cls, m: int, lanes: int, arithmetic: BroadcastArithmetic) -> "_Tile":
         def cost(tile: _Tile) -> float:
             # With one vector, each product needs a load of its own. Each tile decodes `b` again.
             return ceil_div(m, tile.rows) * (max(tile.vectors, 1.3) / tile.run + 0.3)
 
         counts = range(1, max(arithmetic.tile_vectors, 3) + 1)
-        tiles = (cls(n, run, n * lanes // run) for n in counts for run in (1, 2, 4))
+        tiles = (cls(n, run, n * lanes // run) for n in counts for run in arithmetic.runs)
         return min(tiles, key=cost)
 
 
@@ -46,9 +46,13 @@ def applies(problem: Matmul, machine: Machine) -> bool:
 
 
 def multiply(
-    launcher: Launcher, problem: Matmul, machine: Machine, a: Sequence[Named], b: Sequence[Named]
+    launcher: Launcher,
+    problem: Matmul,
+    machine: Machine,
+    arithmetic: BroadcastArithmetic,
+    a: Sequence[Named],
+    b: Sequence[Named],
 ) -> Named:
-    arithmetic = BroadcastFloats(problem, machine)
     tile = _Tile.choose(problem.m, machine.lanes, arithmetic)
     records = _prepare(launcher, problem, arithmetic, a, tile)
     with dispatch(launcher, "broadcast", [records, *a[2:], *b], problem.results) as kernel:
@@ -59,7 +63,7 @@ def multiply(
 def _prepare(
     launcher: Launcher,
     problem: Matmul,
-    arithmetic: BroadcastFloats,
+    arithmetic: BroadcastArithmetic,
     a: Sequence[Named],
     tile: _Tile,
 ) -> Named:
@@ -77,7 +81,7 @@ def _prepare(
                 position = first + row % tile.rows * tile.run
                 # Past m, the last row repeats. Its sums are never stored.
                 for part in prepare(batch * m + minimum(row, m - 1), step, length):
-                    for words in part.split(tile.run):
+                    for words in part.split(tile.run) if part.lanes else [part]:
                         kernel.outputs[0].store(words, position)
                         position += tile.rows * tile.run
     return kernel.results[0]
@@ -91,7 +95,7 @@ class _Strips:
         kernel: Kernel,
         problem: Matmul,
         lanes: int,
-        arithmetic: BroadcastFloats,
+        arithmetic: BroadcastArithmetic,
         tile: _Tile,
     ) -> None:
         self.kernel, self.problem, self.arithmetic = kernel, problem, arithmetic
@@ -101,7 +105,8 @@ class _Strips:
         a_count = 2 if problem.a.format else 1
         self.a, self.b = kernel.inputs[:a_count], kernel.inputs[a_count:]
         self.read = arithmetic.reader(kernel, self.b)
-        self.decoded = kernel.stack("i32", self.height * arithmetic.record)
+        self.spacing = ceil_div(arithmetic.record, lanes) * lanes  # of the decoded records
+        self.decoded = kernel.stack("i32", self.height * self.spacing)
         self.width = ceil_div(tile.rows, lanes) * lanes  # of a row of `sums`
         least = max(2 * lanes, LEAST_PRODUCTS // (problem.m * problem.k))
         most = SUMS_BYTES // (4 * self.width)
@@ -129,7 +134,7 @@ class _Strips:
         def advance(step: Value, totals: list[Value], length: int) -> list[Value]:
             self.streams.prefetch(strip, step)
             for stream in loop(0, self.height):
-                row, position = self.streams.row(strip, stream), stream * arithmetic.record
+                row, position = self.streams.row(strip, stream), stream * self.spacing
                 operands.store_record(self.read, row, step, length, self.decoded, position)
 
             def column(place: Any) -> list[Value]:
@@ -137,7 +142,7 @@ class _Strips:
                 return [self.a[0].load(first + i * lanes, lanes) for i in range(vectors)]
 
             def word(stream: int, place: Any) -> Value:
-                words = self.decoded.load(place + stream * arithmetic.record, run)
+                words = self.decoded.load(place + stream * self.spacing, run)
                 return repeated(words, lanes // run)
 
             return arithmetic.multiply(totals, self.height, column, word, run)

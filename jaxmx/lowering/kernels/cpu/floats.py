@@ -12,7 +12,7 @@ from jaxmx.lowering.kernels.builder import (
     minimum,
 )
 from jaxmx.lowering.kernels.cpu import machine as x86
-from jaxmx.lowering.kernels.cpu.arithmetic import Prepare, ReadColumns, ReadRow
+from jaxmx.lowering.kernels.cpu.arithmetic import Column, Prepare, ReadColumns, ReadRow, Word
 from jaxmx.lowering.kernels.cpu.decoders import GROUP, BlockDecoder, Decoder, choose_decoder
 from jaxmx.lowering.kernels.cpu.kernel import Kernel
 from jaxmx.lowering.kernels.cpu.machine import Machine
@@ -110,12 +110,7 @@ class _TileFloats(_Floats):
         self.tile_rows = 6
 
     def multiply(
-        self,
-        totals: list[Value],
-        rows: int,
-        column: Callable[[Any], list[Value]],
-        word: Callable[[int, Any], Value],
-        run: int = 1,
+        self, totals: list[Value], rows: int, column: Column, word: Word, run: int = 1
     ) -> list[Value]:
         stride = min(UNROLL * run, self.record)
 
@@ -133,6 +128,8 @@ class _TileFloats(_Floats):
 
 class BroadcastFloats(_TileFloats, _RowFloats):
     """Tiles whose broadcast words are those of a row of `b`."""
+
+    runs: tuple[int, ...] = (1, 2, 4)
 
 
 class PanelFloats(_TileFloats):

@@ -4,7 +4,8 @@ x86 multiplies unsigned bytes by signed ones, so the weights get an offset that 
 unsigned, and each sum starts from a correction that takes it out again.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from jaxmx.lowering.kernels.builder import (
     where,
 )
 from jaxmx.lowering.kernels.cpu import machine as x86
-from jaxmx.lowering.kernels.cpu.arithmetic import Prepare, ReadColumns, ReadRow
+from jaxmx.lowering.kernels.cpu.arithmetic import Column, Prepare, ReadColumns, ReadRow, Word
 from jaxmx.lowering.kernels.cpu.decoders import element_values
 from jaxmx.lowering.kernels.cpu.kernel import Kernel, ceil_div
 from jaxmx.lowering.kernels.cpu.lifted import SCALE_LIFT
@@ -33,10 +34,19 @@ from jaxmx.lowering.kernels.problems import Matmul
 BLOCK = 32
 UNROLL = 4
 
+# From a place in a record, that word for each of a tile's totals.
+_Words = Callable[[Any], Iterable[Value]]
+
 
 def applies(problem: Matmul, machine: Machine) -> bool:
     kinds_fit = problem.a.kind == "mxint8" and problem.b.kind in ("mxfp4", "mxint8")
     return kinds_fit and machine.has("avx2")
+
+
+def suits_broadcasting(problem: Matmul, machine: Machine) -> bool:
+    """Without VNNI, or with many lanes left empty, a panel is faster."""
+    lanes = ceil_div(problem.m, machine.lanes) * machine.lanes
+    return machine.has("avx512vnni") and 4 * problem.m >= 3 * lanes
 
 
 class _Integers:
@@ -130,8 +140,8 @@ class StreamingIntegers(_Integers):
         return fma(sums.to("f32"), scale.view("f32") * weights[1], total)
 
 
-class PanelIntegers(_Integers):
-    """A record is a block's eight words of codes, its correction and its scale."""
+class _TileIntegers(_Integers):
+    """A record is a block's eight words of codes, its scale and, for `a`, its correction."""
 
     step = BLOCK
     tile_vectors = 2
@@ -150,52 +160,21 @@ class PanelIntegers(_Integers):
             codes = a[0].load(number * BLOCK, BLOCK).view("i32")
             scale = self._scale(a[1].load(number).to("i32", unsigned=True), self.unit)
             if not self.in_halves:
-                return [codes, self._correction(codes).reduce("add"), *scale]
+                return [codes, *scale, self._correction(codes).reduce("add")]
             low, high = (self._correction(codes & mask).reduce("add") for mask in (0xFFFF, ~0xFFFF))
-            return [codes, (low & 0xFFFF) | (high << 16), *scale]
+            return [codes, *scale, (low & 0xFFFF) | (high << 16)]
 
         return prepare
 
-    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns:
-        lanes, size = self.machine.lanes, self.format.block_bytes
-
-        def read(first: Value, last: Value, block: Value, length: int) -> list[Value]:
-            is_ragged = self.problem.n % lanes
-            rows = [minimum(first + i, last) if is_ragged else first + i for i in range(lanes)]
-            numbers = [row * self.blocks + block for row in rows]
-            packed = transposed([b[0].load(number * size, size).view("i32") for number in numbers])
-            halves = zip(*map(self._unsigned, packed), strict=True)
-            scales = concatenate([b[1].load(number, 1) for number in numbers])
-            scale = self._scale(scales.to("i32", unsigned=True))
-            return [*(vector for half in halves for vector in half), *scale]
-
-        return read
-
-    def multiply(
-        self,
-        totals: list[Value],
-        rows: int,
-        column: Callable[[Any], list[Value]],
-        word: Callable[[int, Any], Value],
-    ) -> list[Value]:
+    def _add_block(self, totals: list[Value], a: _Words, b: _Words, b_scale: _Words) -> list[Value]:
         def add_words(first: Value, sums: list[Value]) -> list[Value]:
             for offset in range(UNROLL):
-                weights = column(first + offset)
-                for row in range(rows):
-                    codes = word(row, first + offset)
-                    for place, vector in enumerate(weights, row * len(weights)):
-                        sums[place] = self._add_word(sums[place], vector, codes)
+                sums = list(map(self._add_word, sums, b(first + offset), a(first + offset)))
             return sums
 
-        vectors = len(totals) // rows
-        corrections = [word(place // vectors, 8) for place in range(len(totals))]
-        sums = fold(0, 8, UNROLL, corrections, add_words)
-        b_scales = list(zip(*(column(8 + i) for i in range(self.scale_words)), strict=True))
-        for row in range(rows):
-            a_scale = [word(row, 9 + i) for i in range(self.scale_words)]
-            for place, b_scale in enumerate(b_scales, row * vectors):
-                totals[place] = self._add_scaled(totals[place], sums[place], a_scale, list(b_scale))
-        return totals
+        sums = fold(0, 8, UNROLL, list(a(self.depth)), add_words)
+        scales = (zip(*map(side, range(8, self.depth)), strict=True) for side in (a, b_scale))
+        return list(map(self._add_scaled, totals, sums, *scales))
 
     def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
         if not self.in_halves:
@@ -211,10 +190,88 @@ class PanelIntegers(_Integers):
         exponent = (scale_bytes + (shift - codec.BIAS)).to("f32").view("i32")
         return [where(scale_bytes == codec.E8M0_NAN, codec.NAN, exponent)]
 
-    def _add_scaled(self, total: Value, sums: Value, a: list[Value], b: list[Value]) -> Value:
+    def _add_scaled(self, total: Value, sums: Value, a: Any, b: Any) -> Value:
         if self.in_halves:
             sums = x86.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
         a, b = ([part.view("f32") for part in scale] for scale in (a, b))
         if self.scale_words == 1:
             return total + x86.times_power_of_two(sums.to("f32"), a[0] + b[0])
         return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)
+
+
+class BroadcastIntegers(_TileIntegers):
+    """A step is a few blocks. That of `b` is decoded to all their codes, then all their scales."""
+
+    runs: tuple[int, ...] = (1,)
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.step_blocks = math.gcd(self.blocks, machine.lanes // 4)
+        self.step, self.record = self.step_blocks * BLOCK, self.step_blocks * self.record
+
+    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+        prepare, count = super().preparer(kernel, a), self.step_blocks
+        return lambda row, step, length: [
+            part for block in range(count) for part in prepare(row, step * count + block, BLOCK)
+        ]
+
+    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+        size, count = self.format.block_bytes, self.step_blocks
+
+        def read(row: Value, step: Value, length: int) -> list[Value]:
+            first = row * self.blocks + step * count
+            packed = b[0].load(first * size, count * size).view("i32")
+            parts = self._unsigned(zero_padded(packed, max(len(packed), 8)))
+            starts = np.arange(len(parts))[:, None] * len(parts[0])
+            picks = starts + np.arange(len(packed)).reshape(count, 1, -1)
+            scales = b[1].load(first, count).to("i32", unsigned=True)
+            return [concatenate(parts).shuffle(picks.ravel()), *self._scale(scales)]
+
+        return read
+
+    def multiply(
+        self, totals: list[Value], rows: int, column: Column, word: Word, run: int = 1
+    ) -> list[Value]:
+        a, b = _for_each_total(len(totals), rows, column, word)
+        count = self.step_blocks
+
+        def advance(block: Value, totals: list[Value]) -> list[Value]:
+            return self._add_block(
+                totals,
+                lambda place: a(block * (self.record // count) + place),
+                lambda place: b(block * 8 + place),
+                lambda place: b(place * count + block),
+            )
+
+        return fold(0, count, 1, totals, advance)
+
+
+class PanelIntegers(_TileIntegers):
+    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns:
+        lanes, size = self.machine.lanes, self.format.block_bytes
+
+        def read(first: Value, last: Value, block: Value, length: int) -> list[Value]:
+            is_ragged = self.problem.n % lanes
+            rows = [minimum(first + i, last) if is_ragged else first + i for i in range(lanes)]
+            numbers = [row * self.blocks + block for row in rows]
+            packed = transposed([b[0].load(number * size, size).view("i32") for number in numbers])
+            halves = zip(*map(self._unsigned, packed), strict=True)
+            scales = concatenate([b[1].load(number, 1) for number in numbers])
+            scale = self._scale(scales.to("i32", unsigned=True))
+            return [*(vector for half in halves for vector in half), *scale]
+
+        return read
+
+    def multiply(self, totals: list[Value], rows: int, column: Column, word: Word) -> list[Value]:
+        b, a = _for_each_total(len(totals), rows, column, word)
+        return self._add_block(totals, a, b, b)
+
+
+def _for_each_total(count: int, rows: int, column: Column, word: Word) -> tuple[_Words, _Words]:
+    """Broadcasts are made as they are needed, since all at once they would not fit in registers."""
+
+    def broadcasts(place: Any) -> Iterator[Value]:
+        for row in range(rows):
+            yield from [word(row, place)] * (count // rows)
+
+    return lambda place: column(place) * rows, broadcasts
