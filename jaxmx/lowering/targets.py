@@ -83,6 +83,9 @@ def cpu_target(level: str) -> Target:
     have = host_features()
     level = [name for name, needs in CPU_LEVELS.items() if "x86" in name and needs <= have][-1]
     extras = have & _V4_EXTRAS if level == "x86-64-v4" else frozenset()
+    if "amx-tile" in have:
+        # On Intel's CPUs with AMX, bf16 dot products run at half the rate of f32 multiply-adds.
+        extras -= {"avx512bf16"}
     return Target("cpu", level, CPU_LEVELS[level] | extras)
 
 

@@ -31,6 +31,13 @@ def test_compiles_for_any_cpu(level, monkeypatch):
     assert machine == ELF_MACHINES["aarch64" if level == "aarch64" else "x86-64"]
 
 
+@pytest.mark.parametrize(("more", "left_out"), [(set(), set()), ({"amx-tile"}, {"avx512bf16"})])
+def test_bf16_dot_products_are_left_out_where_they_are_slow(more, left_out, monkeypatch):
+    monkeypatch.setattr(targets, "host_architecture", lambda: "x86-64")
+    monkeypatch.setattr(targets, "host_features", lambda: EVERYTHING | more)
+    assert targets.cpu_target("host").features == EVERYTHING - left_out
+
+
 def test_code_for_a_better_cpu_is_refused_not_run(monkeypatch):
     monkeypatch.setenv("JAXMX_CPU", "x86-64-v3")
     monkeypatch.setattr(targets, "host_architecture", lambda: "x86-64")
