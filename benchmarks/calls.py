@@ -60,7 +60,7 @@ def training_step(compile, network, optimizer):
 
 
 def report(name, ours, theirs):
-    seconds = interleaved({"ours": ours, "theirs": theirs}, rounds=15)
+    seconds = interleaved({"ours": ours, "theirs": theirs})
     ours, theirs = seconds["ours"] * 1e6, seconds["theirs"] * 1e6
     print(f"{name:36} jaxmx.jit {ours:7.1f} µs, jax.jit {theirs:7.1f} µs: {ours / theirs:.2f}×")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import ceilings
 from benchmarks.contenders import Shape, Workload
-from benchmarks.timing import describe_machine, interleaved
+from benchmarks.timing import ROUNDS, describe_machine, interleaved
 
 BASELINE = "jax.jit f32"
 MEMORY, MULTIPLY_ADDS = "memory probe", "multiply-add probe"
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--shape", action="append", help="KxN, or KxNxLAYERS (default 4096x4096)")
     parser.add_argument("--m", type=int, nargs="+", default=[1, 16, 256])
     parser.add_argument("--only", default="", help="a pattern for the contenders to keep")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--chart", type=Path, default=Path("build/matmul.png"))
     options = parser.parse_args()
     print(describe_machine())

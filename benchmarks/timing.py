@@ -11,19 +11,21 @@ from jaxmx.runtime.cpu import thread_count
 
 # Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.02
+# A shared machine slows down for seconds at a time, so many short turns are fairer than a few long.
+ROUNDS = 31
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], object]], rounds: int = 7, turn_seconds: float = 0.15
+    contenders: dict[str, Callable[[], object]], rounds: int = ROUNDS, turn_seconds: float = 0.08
 ) -> dict[str, float]:
-    """The median seconds of each call. A call must not return before its result is ready."""
+    """Each call's median seconds in its median turn. It must not return before it has finished."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             time.sleep(PAUSE_SECONDS)
             # The first half warms up. Pages that lay untouched for seconds are slow once.
             times = _repeat(call, turn_seconds)
-            samples[name] += times[len(times) // 2 :]
+            samples[name].append(statistics.median(times[len(times) // 2 :]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
