@@ -32,7 +32,7 @@ from jaxmx.lowering.kernels.cpu.shuffles import transposed, zero_padded
 from jaxmx.lowering.kernels.problems import Matmul
 
 BLOCK = 32
-UNROLL = 4
+UNROLL = 2  # With more, LLVM hoists every broadcast and spills registers.
 
 # From a place in a record, that word for each of a tile's totals.
 _Words = Callable[[Any], Iterable[Value]]
