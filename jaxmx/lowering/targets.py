@@ -34,6 +34,7 @@ class Target:
     name: str
     level: str = ""
     features: frozenset[str] = frozenset()
+    slow_bf16_dots: bool = False
 
     @property
     def is_cuda(self) -> bool:
@@ -83,10 +84,8 @@ def cpu_target(level: str) -> Target:
     have = host_features()
     level = [name for name, needs in CPU_LEVELS.items() if "x86" in name and needs <= have][-1]
     extras = have & _V4_EXTRAS if level == "x86-64-v4" else frozenset()
-    if "amx-tile" in have:
-        # On Intel's CPUs with AMX, bf16 dot products run at half the rate of f32 multiply-adds.
-        extras -= {"avx512bf16"}
-    return Target("cpu", level, CPU_LEVELS[level] | extras)
+    is_slow = "avx512bf16" in extras and host_is_intel()
+    return Target("cpu", level, CPU_LEVELS[level] | extras, slow_bf16_dots=is_slow)
 
 
 def check_runs_here(target: Target) -> None:
@@ -111,6 +110,15 @@ def host_features() -> frozenset[str]:
     report = subprocess.run([tool], capture_output=True, text=True, check=True).stdout
     rows = (line.split() for line in report.splitlines())
     return frozenset(row[0] for row in rows if row[1:] == ["1"])
+
+
+@functools.cache
+def host_is_intel() -> bool:
+    """Intel's bf16 dot products are slower than its f32 multiply-adds. No feature says so."""
+    try:
+        return b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
+    except OSError:
+        return "Intel" in platform.processor()
 
 
 def iree_tool(package: str, *parts: str) -> Path:

@@ -19,7 +19,7 @@ from jaxmx import array_codec, codec
 from jaxmx.formats import Format
 from jaxmx.lowering import portable
 from jaxmx.lowering import xla_decoders as decoders
-from jaxmx.lowering.targets import host_features
+from jaxmx.lowering.targets import host_features, host_is_intel
 from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
 
 # Values in a chunk: enough for XLA to share among threads, and few enough to stay in cache.
@@ -68,7 +68,7 @@ def _multiply(codes: jax.Array, scales: jax.Array, x: jax.Array, format: Format)
     if len(x) == 1:
         sums, fits = _by_products(*operands), np.True_
         lift += codec.VALUE_LIFT
-    elif "avx512bf16" in host_features():
+    elif "avx512bf16" in host_features() and not host_is_intel():
         sums, fits = _by_bf16_dots(*operands), decoders.fits_bf16(scales, format)
     else:
         sums, fits = _by_f32_dots(*operands, decoders.lifted_f32), np.True_

@@ -44,8 +44,8 @@ def compile_module(
     """
     aliases = aliases or {}
     flags = [*COMMON_FLAGS, *target.flags, *extra_flags]
-    identity = repr((_toolchain(), flags, sorted(aliases.items()))) + stablehlo
-    key = hashlib.sha256(identity.encode()).hexdigest()
+    identity = repr((_toolchain(), flags, target.slow_bf16_dots, sorted(aliases.items())))
+    key = hashlib.sha256((identity + stablehlo).encode()).hexdigest()
     if (module := cache.load(key)) is not None:
         return module
     # These load IREE's compiler.

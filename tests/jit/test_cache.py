@@ -49,6 +49,7 @@ def test_all_that_shapes_a_module_is_in_its_key(monkeypatch):
         v3,
         cpu_target("x86-64-v4"),
         Target("cpu", v3.level),
+        Target("cpu", v3.level, slow_bf16_dots=True),
         Target("sm_86"),
         Target("sm_89"),
     ):
@@ -59,7 +60,7 @@ def test_all_that_shapes_a_module_is_in_its_key(monkeypatch):
         compiler.compile_module("a", v3, aliases={0: Alias(0, how)})
     monkeypatch.setattr(compiler, "_toolchain", lambda: "another version")
     compiler.compile_module("a", v3)
-    assert len(set(keys)) == len(keys) == 10
+    assert len(set(keys)) == len(keys) == 11
 
 
 @pytest.mark.parametrize(

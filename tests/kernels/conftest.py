@@ -1,6 +1,7 @@
 import pytest
 
 from jaxmx.errors import DeviceError
+from jaxmx.lowering import targets
 from jaxmx.lowering.kernels.cpu.machine import Machine
 from jaxmx.lowering.targets import CPU_LEVELS, check_runs_here, cpu_target
 
@@ -16,6 +17,8 @@ def cpu(request, monkeypatch, tmp_path):
     """Generate kernels for each kind of CPU that this one can stand in for."""
     name = request.param
     monkeypatch.delenv("JAXMX_CPU", raising=False)
+    # So that `host` reaches the bf16 tiles on Intel too. `x86-64-v4` reaches the f32 ones.
+    monkeypatch.setattr(targets, "host_is_intel", lambda: False)
     if name in OTHER_WIDTHS:
         monkeypatch.setattr(Machine, "of", lambda target: OTHER_WIDTHS[name])
         monkeypatch.setenv("JAXMX_CACHE_DIR", str(tmp_path))  # the key cannot know of the patch

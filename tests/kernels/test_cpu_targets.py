@@ -7,6 +7,8 @@ import pytest
 import jaxmx
 from jaxmx.errors import DeviceError
 from jaxmx.lowering import targets
+from jaxmx.lowering.kernels.cpu import generate
+from jaxmx.lowering.kernels.problems import Matmul, Operand
 from tests.kernels.operands import random_operand
 from tests.reference import FORMATS, SPECS
 
@@ -31,11 +33,15 @@ def test_compiles_for_any_cpu(level, monkeypatch):
     assert machine == ELF_MACHINES["aarch64" if level == "aarch64" else "x86-64"]
 
 
-@pytest.mark.parametrize(("more", "left_out"), [(set(), set()), ({"amx-tile"}, {"avx512bf16"})])
-def test_bf16_dot_products_are_left_out_where_they_are_slow(more, left_out, monkeypatch):
+@pytest.mark.parametrize(
+    ("is_intel", "rows", "expected"), [(False, 16, True), (True, 16, False), (True, 1, True)]
+)
+def test_bf16_dot_products_are_left_out_where_they_are_slow(is_intel, rows, expected, monkeypatch):
     monkeypatch.setattr(targets, "host_architecture", lambda: "x86-64")
-    monkeypatch.setattr(targets, "host_features", lambda: EVERYTHING | more)
-    assert targets.cpu_target("host").features == EVERYTHING - left_out
+    monkeypatch.setattr(targets, "host_features", lambda: EVERYTHING)
+    monkeypatch.setattr(targets, "host_is_intel", lambda: is_intel)
+    problem = Matmul(1, rows, 64, 256, Operand("f32"), Operand("mxfp4"))
+    assert ("vdpbf16ps" in generate(problem, targets.cpu_target("host"))) == expected
 
 
 def test_code_for_a_better_cpu_is_refused_not_run(monkeypatch):

@@ -36,6 +36,7 @@ def dots(request, monkeypatch):
     """Each kind of dot, whatever this CPU has, and the faster paths for weights of any size."""
     features = {"avx512bf16"} if request.param == "bf16" else set()
     monkeypatch.setattr(xla_cpu, "host_features", lambda: features)
+    monkeypatch.setattr(xla_cpu, "host_is_intel", lambda: False)
     monkeypatch.setattr(xla_cpu, "LEAST_BYTES", 0)
     jax.clear_caches()
     yield request.param

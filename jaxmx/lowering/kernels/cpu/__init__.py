@@ -24,6 +24,8 @@ from jaxmx.lowering.kernels.problems import Dequantize, Matmul, Operand, Problem
 from jaxmx.lowering.targets import Target
 
 PREFETCH_VALUES = 1024
+# Up to here even slow bf16 dot products win, since they spare widening each weight.
+MOST_DECODE_BOUND_ROWS = 1
 
 
 def generate(problem: Problem, target: Target) -> str:
@@ -31,6 +33,8 @@ def generate(problem: Problem, target: Target) -> str:
     launcher = Launcher(problem)
     if not isinstance(problem, Matmul):
         return launcher.finish(_convert_blocks(launcher, problem))
+    if target.slow_bf16_dots and min(problem.m, problem.n) > MOST_DECODE_BOUND_ROWS:
+        target = dataclasses.replace(target, features=target.features - {"avx512bf16"})
     count = 3 if problem.a.format else 1
     a, b = launcher.operands[:count], launcher.operands[count:]
     return launcher.finish([_multiply(launcher, problem, Machine.of(target), a, b)])
