@@ -23,7 +23,7 @@ def test_every_weight_enters_the_sum_exactly(cpu):
     # The other kernels share the decoders, but may carry their values as pairs of bf16.
     pairs += [(probing_rows(BROADCAST), every_weight(name)) for name in ("mxfp8_e4m3", "mxint8")]
     pairs += [(probing_rows(PANELLED), every_weight(name)) for name in ("mxfp4", "mxfp6_e3m2")]
-    # A huge row overflows a lifted sum, and takes the rows beside it down the slow path.
+    # With no huge row, no strip takes the slow path.
     small = probing_rows(STREAMED, sizes=(1.0, 2.0**-126, 2.0**-60))
     pairs += [(small, every_weight(format)) for format in FORMATS]
     for (a, b), result in zip(pairs, multiply_all(pairs), strict=True):
@@ -57,6 +57,17 @@ def test_sums_that_overflow_only_while_lifted_are_right(cpu):
     lefts = [Operand(huge.astype(np.float32), huge)] * 2 + [from_codes(codes, scales, "mxint8", 3)]
     rights = [random_operand(rng, kind, 2, 13, 200) for kind in ("mxfp8_e4m3", "mxint8", "mxfp4")]
     check_pairs(list(zip(lefts, rights, strict=True)))
+
+
+def test_a_nan_changes_no_bit_of_the_other_sums():
+    rng = np.random.default_rng(0)
+    a = random_operand(rng, "f32", 1, 2, 1024)
+    codes = rng.integers(0, 256, (1, 301, 1024), np.uint8)
+    scales = rng.integers(120, 130, (1, 301, 32), np.uint8)
+    is_spoilt = np.arange(301) % 5 == 0
+    spoilt = np.where(is_spoilt[:, None], np.uint8(255), scales)
+    clean, found = multiply_all([(a, from_codes(codes, s, "mxint8")) for s in (scales, spoilt)])
+    np.testing.assert_array_equal(found, np.where(is_spoilt, np.nan, clean))
 
 
 @pytest.mark.parametrize("cpu", ["host", "x86-64-v4", "x86-64-v3"], indirect=True)

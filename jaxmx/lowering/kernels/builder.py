@@ -141,7 +141,7 @@ class Value:
         operation = f"vector.shuffle {self}, {other} {picks} : {self.type}, {other.type}"
         return emit(operation, self.element, len(picks))
 
-    def __getitem__(self, lanes: int | slice) -> "Value":
+    def __getitem__(self, lanes: "int | slice | Value") -> "Value":
         if isinstance(lanes, slice):
             return self.shuffle(range(len(self))[lanes])
         return emit(f"vector.extract {self}[{lanes}] : $T from {self.type}", self.element)

@@ -3,7 +3,17 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from jaxmx.lowering.kernels.builder import Buffer, Value, constant, fma, index, loop
+from jaxmx import codec
+from jaxmx.lowering.kernels.builder import (
+    Buffer,
+    Value,
+    concatenate,
+    constant,
+    fma,
+    index,
+    loop,
+    when,
+)
 from jaxmx.lowering.kernels.cpu import lifted, operands
 from jaxmx.lowering.kernels.cpu.arithmetic import StreamingArithmetic
 from jaxmx.lowering.kernels.cpu.decoders import GROUP, plain_decoder
@@ -70,7 +80,7 @@ class _Strips:
                     self._store(lowered[stream], self.first_a_row + row, b_row)
             if self.arithmetic.lift:
                 with lifted.when_overflowed(sums):
-                    self._multiply_plainly(strip)
+                    self._redo_overflowed(strip, concatenate(sums))
 
     def _prepare(self, words: int) -> Buffer:
         arithmetic, m = self.arithmetic, self.problem.m
@@ -100,13 +110,15 @@ class _Strips:
         totals = operands.fold_steps(self.problem.k, arithmetic.step, zeros, advance)
         return [lane_sums(totals[row * height : (row + 1) * height]) for row in range(m)]
 
-    def _multiply_plainly(self, strip: Value) -> None:
+    def _redo_overflowed(self, strip: Value, sums: Value) -> None:
+        """Only those, so that a sum does not depend on which others share its strip."""
         problem = self.problem
         read_a = plain_decoder(self.kernel, self.machine, problem.a, self.a, problem.k)
         read_b = plain_decoder(self.kernel, self.machine, problem.b, self.b, problem.k)
-        for a_row in loop(self.first_a_row, self.first_a_row + problem.m):
-            for stream in loop(0, self.height):
-                b_row = self.streams.row(strip, stream)
+        for place in loop(0, problem.m * self.height):
+            a_row = self.first_a_row + place // self.height
+            b_row = self.streams.row(strip, place % self.height)
+            with when(sums[place].view("i32") & codec.MAGNITUDE >= codec.INFINITY):
                 total = _sum_of_products(partial(read_a, a_row), partial(read_b, b_row), problem.k)
                 self._store(total, a_row, b_row)
 
