@@ -8,6 +8,7 @@ from iree.compiler import ir
 from jaxmx.errors import CompileError
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
+from jaxmx.lowering.ownership import free_by_counting, protect_from_updates
 from jaxmx.lowering.repairs import behind_barrier, find, repair, separate
 from jaxmx.lowering.targets import Target
 
@@ -21,6 +22,8 @@ def resolve(
         repair(module)
         if cautious:
             separate(module)
+        protect_from_updates(module, _updatable(module, aliases))
+        free_by_counting(module)
         _resolve_calls(module, target)
         _alias_results(module, aliases)
         bytecode = io.BytesIO()
@@ -54,6 +57,13 @@ def _resolve_calls(module: Any, target: Target) -> None:
         for old, new in zip(call.results, replacement.results, strict=True):
             old.replace_all_uses_with(new)
         call.erase()
+
+
+def _updatable(module: Any, aliases: dict[int, Alias]) -> set[Any]:
+    if not aliases:
+        return set()
+    arguments = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0].arguments
+    return {arguments[place] for place, how in aliases.values() if how == "update"}
 
 
 def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:

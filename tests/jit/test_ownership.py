@@ -1,0 +1,97 @@
+"""Memory that something still reads is never updated or freed.
+
+Each program has an argument of its own, since a second reader would hide the fault.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxmx
+from jaxmx.runtime import cpu
+
+X = np.random.default_rng(0).permutation(64).astype(np.float32)
+PLACES = np.array([1, 5], np.int32)
+UPDATES = {
+    "scatter": lambda x, i: x.at[i].add(3),
+    "slice": lambda x, i: lax.dynamic_update_slice(x, i.astype(x.dtype), (i[0],)),
+    "fixed slice": lambda x, i: lax.dynamic_update_slice(x, i.astype(x.dtype), (3,)),
+}
+
+
+def programs(update, i):
+    def no_steps(x):
+        return lax.fori_loop(1, i[0], lambda _, y: y + 1, x)
+
+    def each_step(make):
+        def step(j, total):
+            return total * 2 + update(make(), i + j).astype(total.dtype)
+
+        return lax.fori_loop(0, i[1], step, jnp.zeros(64))
+
+    def given(z, program):
+        return program(z)
+
+    return {
+        "an argument": lambda x: update(x, i),
+        "what simplifies to one": lambda x: update((x * 1).view(jnp.int32).view(x.dtype), i),
+        "a slice that is all": lambda x: update(lax.dynamic_update_slice(x * 0, x, (0,)), i),
+        "behind a barrier": lambda x: update(lax.optimization_barrier(x), i),
+        "in a branch": lambda x: lax.cond(i[0] > 0, lambda: update(x, i), lambda: jnp.zeros(64)),
+        "after no steps": lambda x: update(no_steps(x), i),
+        "a result, after no steps": lambda x: given(x * 2, lambda z: (update(no_steps(z), i), z)),
+        "an argument in a loop": lambda x: each_step(lambda: x),
+        "a value in a loop": lambda x: given(x * 2, lambda z: each_step(lambda: z)),
+        "unsigned": lambda x: given(x.astype(jnp.uint8), lambda z: each_step(lambda: z)),
+        "the same in each step": lambda x: each_step(lambda: update(x * 2, i)),
+        "a constant": lambda x: x + update(update(jnp.zeros(64), jnp.array([2, 3])), i),
+    }
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_changes_only_its_result(name):
+    def together(xs, i):
+        return {key: run(xs[key]) for key, run in programs(UPDATES[name], i).items()}
+
+    xs = {key: jnp.array(X) for key in programs(None, None)}
+    f = jaxmx.jit(together, target="cpu")
+    for places in (PLACES, np.array([1, 4], np.int32), PLACES):
+        expected = jax.jit(together)(dict.fromkeys(xs, X), places)
+        for key, found in f(xs, places).items():
+            np.testing.assert_array_equal(found, expected[key], err_msg=key)
+            np.testing.assert_array_equal(xs[key], X, err_msg=key)
+
+
+def test_closed_over_arrays_and_earlier_results_stay_as_they_were():
+    table = jnp.ones(64)
+    closed = jaxmx.jit(lambda: table.at[1].add(3), target="cpu")
+    bump = jaxmx.jit(lambda x: x.at[1].add(3), target="cpu")
+    first = closed()
+    results = [first, closed(), bump(first), bump(first)]
+    assert [float(result[1]) for result in results] == [4, 4, 7, 7]
+
+
+def stepped(x, steps):
+    return lax.fori_loop(0, steps, lambda _, y: y + 1, x)
+
+
+PASSING_ON = {
+    "a loop of no steps": lambda z, i: stepped(z, i[0] - 1).sum(),
+    "a branch": lambda z, i: lax.cond(i[0] == 1, lambda: z, lambda: jnp.cos(z)).sum(),
+    "an inner loop of no steps": lambda z, i: lax.fori_loop(
+        0, i[1], lambda j, total: total + stepped(z, j).sum(), np.float32(0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PASSING_ON)
+def test_an_array_outlives_the_result_that_was_itself(name, monkeypatch):
+    def program(x, i):
+        z = x * 2
+        return stepped(stepped(PASSING_ON[name](z, i), i[1]) * x, i[1]) + z
+
+    monkeypatch.setattr(cpu, "LEAST_THREADED_WORK", 0)  # only threads report a use after a free
+    found = jaxmx.jit(program, target="cpu")(X, PLACES)
+    np.testing.assert_array_equal(found, jax.jit(program)(X, PLACES))
