@@ -1,12 +1,11 @@
 """Keeping IREE from updating or freeing memory that is still in use. This loads its compiler."""
 
-import re
 from collections.abc import Collection
 from typing import Any
 
 from iree.compiler import ir
 
-from jaxmx.lowering.repairs import find
+from jaxmx.lowering.repairs import find, read_at_end
 
 _UPDATES = ("stablehlo.scatter", "stablehlo.dynamic_update_slice")
 _CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
@@ -49,7 +48,7 @@ def protect_from_updates(module: Any, donated: Collection[Any]) -> None:
     for name in _UPDATES:
         for update in find(module, name):
             if not _owns(update, donated):
-                _read_at_end(update.operands[0], update.block)
+                read_at_end(update.operands[0], update.block)
 
 
 def _owns(update: Any, donated: Collection[Any]) -> bool:
@@ -78,12 +77,3 @@ def _is_partial_update(value: Any) -> bool:
 def _is_filled(value: Any) -> bool:
     is_broadcast = _maker(value) == "stablehlo.broadcast_in_dim"
     return is_broadcast and _maker(value.owner.operands[0]) == "stablehlo.constant"
-
-
-def _read_at_end(value: Any, block: Any) -> None:
-    # StableHLO's own barrier would be removed as unused. IREE's takes no unsigned type.
-    signless = ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type)))
-    with ir.InsertionPoint.at_block_terminator(block):
-        if signless != value.type:
-            value = ir.Operation.create("stablehlo.bitcast_convert", [signless], [value]).result
-        ir.Operation.create("util.optimization_barrier", [signless], [value])

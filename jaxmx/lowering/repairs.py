@@ -40,8 +40,10 @@ def repair(module: Any) -> None:
 
 
 def separate(module: Any) -> None:
-    """For a second try: IREE's scheduler can tie itself in a knot around a slice, and CUDA
-    cannot fuse every producer into a scatter."""
+    """For a second try: IREE's scheduler can tie itself in a knot around a slice, CUDA cannot fuse
+    every producer into a scatter, and a loop that loses part of its state can crash the compiler."""
+    for loop in find(module, "stablehlo.while"):
+        _keep_whole_state(loop)
     for scatter in find(module, "stablehlo.scatter"):
         for place, operand in enumerate(scatter.operands):
             scatter.operands[place] = behind_barrier(operand, scatter)
@@ -57,6 +59,15 @@ def behind_barrier(value: Any, user: Any) -> Any:
         return ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value]).result
 
 
+def read_at_end(value: Any, block: Any) -> None:
+    # StableHLO's own barrier would be removed as unused. IREE's takes no unsigned type.
+    signless = ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type)))
+    with ir.InsertionPoint.at_block_terminator(block):
+        if signless != value.type:
+            value = ir.Operation.create("stablehlo.bitcast_convert", [signless], [value]).result
+        ir.Operation.create("util.optimization_barrier", [signless], [value])
+
+
 def find(module: Any, name: str) -> list[Any]:
     found = []
 
@@ -67,6 +78,19 @@ def find(module: Any, name: str) -> list[Any]:
 
     module.operation.walk(collect)
     return found
+
+
+def _keep_whole_state(loop: Any) -> None:
+    """IREE drops a result that is unused, or that is the same value as another."""
+    for result in loop.results:
+        read_at_end(result, loop.block)
+    end = list(loop.regions[1].blocks[0].operations)[-1]
+    state = list(end.operands)
+    with ir.InsertionPoint(end), end.location:
+        types = [value.type for value in state]
+        barrier = ir.Operation.create("stablehlo.optimization_barrier", types, state)
+    for place, value in enumerate(barrier.results):
+        end.operands[place] = value
 
 
 def _settle_fence(barrier: Any) -> None:

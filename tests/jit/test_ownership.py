@@ -79,6 +79,9 @@ def stepped(x, steps):
 
 PASSING_ON = {
     "a loop of no steps": lambda z, i: stepped(z, i[0] - 1).sum(),
+    "a loop that hands it on": lambda z, i: lax.fori_loop(
+        0, i[1], lambda _, pair: (z, pair[0] + pair[1]), (z * 3, z * 4)
+    )[1].sum(),
     "a branch": lambda z, i: lax.cond(i[0] == 1, lambda: z, lambda: jnp.cos(z)).sum(),
     "an inner loop of no steps": lambda z, i: lax.fori_loop(
         0, i[1], lambda j, total: total + stepped(z, j).sum(), np.float32(0)
