@@ -3,6 +3,8 @@
 Each program has an argument of its own, since a second reader would hide the fault.
 """
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +75,26 @@ def test_closed_over_arrays_and_earlier_results_stay_as_they_were():
     assert [float(result[1]) for result in results] == [4, 4, 7, 7]
 
 
+def test_an_update_reads_old_values_however_the_array_is_spelt():
+    def swapped_twice(x):
+        return lax.fori_loop(0, 2, lambda _, pair: pair[::-1], (x, x))[0]
+
+    spellings = [
+        lambda x: x * 1,
+        lambda x: x.reshape(8, 8).T.T.ravel(),
+        swapped_twice,
+        lambda x: lax.cond(x[0] > 0, lambda: x, lambda: x * 1),
+    ]
+
+    def shifted(xs, start):
+        pairs = [(spell(x), x) for spell, x in zip(spellings, xs[:4], strict=True)]
+        pairs += [(x, spell(x)) for spell, x in zip(spellings, xs[4:], strict=True)]
+        return [lax.dynamic_update_slice(a, b[1:6], (start,)) for a, b in pairs]
+
+    expected = np.concatenate([X[:2], X[1:6], X[7:]])
+    np.testing.assert_array_equal(jaxmx.jit(shifted, target="cpu")([X] * 8, 2), [expected] * 8)
+
+
 def stepped(x, steps):
     return lax.fori_loop(0, steps, lambda _, y: y + 1, x)
 
@@ -98,3 +120,46 @@ def test_an_array_outlives_the_result_that_was_itself(name, monkeypatch):
     monkeypatch.setattr(cpu, "LEAST_THREADED_WORK", 0)  # only threads report a use after a free
     found = jaxmx.jit(program, target="cpu")(X, PLACES)
     np.testing.assert_array_equal(found, jax.jit(program)(X, PLACES))
+
+
+def tangled(seed, arrays, i, depth, count):
+    """`arrays`, then more made from them by random updates, branches and loops."""
+    choose, arrays = random.Random(seed), list(arrays)
+
+    def extend(a, b, j, inner):
+        def step(t, pair):
+            made = tangled(inner, [*arrays, *pair], (i + t) % 4, depth - 1, 2)
+            return made[-1], random.Random(inner).choice(made)
+
+        def branch():
+            return tangled(inner, arrays, i, depth - 1, j)[-1]
+
+        plain = [
+            lambda: [(a + b * 2) % 251, a * 1],
+            lambda: [a.at[i + j].add(3)],
+            lambda: [a.at[i[j]].set(b[7])],
+            lambda: [lax.dynamic_update_slice(a, b[j : j + 5], (i[j],))],
+        ]
+        nested = [
+            lambda: [lax.cond(i[j] > 0, branch, lambda: a)],
+            lambda: lax.fori_loop(0, i[j], step, (a, b)),
+            lambda: lax.fori_loop(0, 3, step, (a, b)),
+        ]
+        return choose.choice(plain + nested if depth else plain)()
+
+    for _ in range(count):
+        arrays += extend(*choose.choices(arrays, k=2), choose.randrange(3), choose.random())
+    return arrays
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_updates_in_loops_and_branches(seed, monkeypatch):
+    def program(arrays, i):
+        return tangled(seed, arrays, i, depth=2, count=5)[-3::2]
+
+    monkeypatch.setattr(cpu, "LEAST_THREADED_WORK", 0)
+    f, values = jaxmx.jit(program, target="cpu"), [X, X[::-1], X * 2]
+    arrays = list(map(jnp.array, values))
+    for i in np.array([[0, 1, 3], [2, 0, 0], [3, 2, 1]], np.int32):
+        np.testing.assert_array_equal(f(arrays, i), jax.jit(program)(values, i))
+        np.testing.assert_array_equal(arrays, values)
