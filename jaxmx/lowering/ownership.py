@@ -1,11 +1,12 @@
 """Keeping IREE from updating or freeing memory that is still in use. This loads its compiler."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 from iree.compiler import ir
 
-from jaxmx.lowering.repairs import find, read_at_end
+from jaxmx.lowering.repairs import OWN_KERNELS, find
 
 _UPDATES = ("stablehlo.scatter", "stablehlo.dynamic_update_slice")
 _CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
@@ -39,28 +40,41 @@ def free_by_counting(module: Any) -> None:
 
 
 def protect_from_updates(module: Any, donated: Collection[Any]) -> None:
-    """Have IREE update a copy of any array but its own and the `donated` arguments.
+    """Have each update work on a copy, unless the array is its own or a `donated` argument.
 
-    It updates in place whenever the update is the only reader. But the array may be the caller's,
-    or what a loop of no steps was given, or be read again in a loop's next step. A later reader
-    that does nothing prevents that.
+    IREE updates in place when it sees no later reader. But the array may be the caller's, or what
+    a loop of no steps was given, or be read again in a loop's next step.
     """
-    for name in _UPDATES:
-        for update in find(module, name):
-            if not _owns(update, donated):
-                read_at_end(update.operands[0], update.block)
+    updates = [update for name in _UPDATES for update in find(module, name)]
+    for update in [update for update in updates if not _owns(update, donated)]:
+        with ir.InsertionPoint(update), update.location:
+            update.operands[0] = _copy(update.operands[0])
 
 
 def _owns(update: Any, donated: Collection[Any]) -> bool:
-    value, is_updated = update.operands[0], False
-    while _maker(value) == "stablehlo.reshape" or _is_partial_update(value):
-        is_updated |= _maker(value) in _UPDATES
+    value = update.operands[0]
+    while _maker(value) == "stablehlo.reshape":
         value = value.owner.operands[0]
-    if update.parent.name != "func.func":
-        # IREE moves whatever does not change out of a loop, so only the loop's state is new.
-        return is_updated and value in list(update.block.arguments)
-    # Most other operations can simplify to one of their operands.
-    return is_updated or value in donated or _is_filled(value)
+    if _meets_control_flow(value, update.block):
+        return False
+    # Most other operations can simplify to an operand, and IREE moves constants out of a loop.
+    is_new = _is_partial_update(value) or (_is_filled(value) and update.parent.name == "func.func")
+    return is_new or value in donated
+
+
+def _meets_control_flow(value: Any, block: Any) -> bool:
+    """Whether a loop or a branch has `value`, or what may simplify to it, and so can hand it on."""
+    size, pending, seen = math.prod(value.type.shape), [value], set()
+    while pending:
+        if (value := pending.pop()) in seen or math.prod(value.type.shape) != size:
+            continue
+        seen.add(value)
+        for user in (use.owner.operation for use in value.uses):
+            if user.block != block or user.name in ("stablehlo.while", "stablehlo.return"):
+                return True
+            if user.name not in OWN_KERNELS:
+                pending += user.results
+    return False
 
 
 def _maker(value: Any) -> str | None:
@@ -77,3 +91,22 @@ def _is_partial_update(value: Any) -> bool:
 def _is_filled(value: Any) -> bool:
     is_broadcast = _maker(value) == "stablehlo.broadcast_in_dim"
     return is_broadcast and _maker(value.owner.operands[0]) == "stablehlo.constant"
+
+
+def _copy(value: Any) -> Any:
+    """A choice that IREE cannot foresee, and so neither removes nor moves out of a loop.
+
+    It fuses with an elementwise operation that makes `value`, and then costs nothing.
+    """
+    bit, kind = ir.IntegerType.get_signless(1), value.type
+    true = _create("arith.constant", bit, value=ir.IntegerAttr.get(bit, 1))
+    hidden = _create("util.optimization_barrier", bit, true)
+    condition = _create("tensor.from_elements", ir.RankedTensorType.get([], bit), hidden)
+    zero = {ir.ComplexType: "(0.0, 0.0)", ir.IntegerType: "0"}.get(type(kind.element_type), "0.0")
+    zeros = ir.Attribute.parse(f"dense<{zero}> : {kind}")
+    other = _create("stablehlo.constant", kind, value=zeros)
+    return _create("stablehlo.select", kind, condition, value, other)
+
+
+def _create(name: str, type: Any, *operands: Any, **attributes: Any) -> Any:
+    return ir.Operation.create(name, [type], list(operands), attributes).result

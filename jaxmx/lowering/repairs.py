@@ -5,14 +5,18 @@ from typing import Any
 
 from iree.compiler import ir, passmanager
 
-from jaxmx.lowering.fusion import OWN_KERNELS, PRODUCTS, end_of, may_fuse, stablehlo_names
 from jaxmx.lowering.workarounds import fence
 
-_MATERIALIZED = (
-    OWN_KERNELS | PRODUCTS | stablehlo_names("concatenate optimization_barrier pad reduce")
-)
-_SLICES = stablehlo_names("dynamic_slice slice")
-_MOVES = stablehlo_names("broadcast_in_dim convert reshape transpose")
+
+def _names(names: str) -> frozenset[str]:
+    return frozenset(f"stablehlo.{name}" for name in names.split())
+
+
+OWN_KERNELS = _names("case custom_call dynamic_update_slice if scatter while")
+_PRODUCTS = _names("convolution dot_general")
+_MATERIALIZED = OWN_KERNELS | _PRODUCTS | _names("concatenate optimization_barrier pad reduce")
+_SLICES = _names("dynamic_slice slice")
+_MOVES = _names("broadcast_in_dim convert reshape transpose")
 
 
 def repair(module: Any) -> None:
@@ -22,11 +26,11 @@ def repair(module: Any) -> None:
         if fence.MARK in barrier.attributes:
             _settle_fence(barrier)
     for convert in find(module, "stablehlo.convert"):
-        if _widens_unsigned(convert) and _reaches(convert.result, PRODUCTS):
+        if _widens_unsigned(convert) and _reaches(convert.result, _PRODUCTS):
             _hide_convert(convert)
     for negate in find(module, "stablehlo.negate"):
         is_float = isinstance(negate.result.type.element_type, ir.FloatType)
-        if is_float and _reaches(negate.result, stablehlo_names("reduce")):
+        if is_float and _reaches(negate.result, _names("reduce")):
             _multiply_instead(negate)
     known: dict[Any, bool] = {}
     for gather in find(module, "stablehlo.gather") + find(module, "stablehlo.reverse"):
@@ -55,15 +59,6 @@ def behind_barrier(value: Any, user: Any) -> Any:
         return ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value]).result
 
 
-def read_at_end(value: Any, block: Any) -> None:
-    # StableHLO's own barrier would be removed as unused. IREE's takes no unsigned type.
-    signless = ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type)))
-    with ir.InsertionPoint.at_block_terminator(block):
-        if signless != value.type:
-            value = ir.Operation.create("stablehlo.bitcast_convert", [signless], [value]).result
-        ir.Operation.create("util.optimization_barrier", [signless], [value])
-
-
 def find(module: Any, name: str) -> list[Any]:
     found = []
 
@@ -79,8 +74,8 @@ def find(module: Any, name: str) -> list[Any]:
 def _keep_whole_state(loop: Any) -> None:
     """IREE drops a result that is unused, or that is the same value as another."""
     for result in loop.results:
-        read_at_end(result, loop.block)
-    end = end_of(loop.regions[1])
+        _read_at_end(result, loop.block)
+    end = list(loop.regions[1].blocks[0].operations)[-1]
     state = list(end.operands)
     with ir.InsertionPoint(end), end.location:
         types = [value.type for value in state]
@@ -89,13 +84,44 @@ def _keep_whole_state(loop: Any) -> None:
         end.operands[place] = value
 
 
+def _read_at_end(value: Any, block: Any) -> None:
+    # StableHLO's own barrier would be removed as unused. IREE's takes no unsigned type.
+    signless = ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type)))
+    with ir.InsertionPoint.at_block_terminator(block):
+        if signless != value.type:
+            value = ir.Operation.create("stablehlo.bitcast_convert", [signless], [value]).result
+        ir.Operation.create("util.optimization_barrier", [signless], [value])
+
+
 def _settle_fence(barrier: Any) -> None:
     """Reduce a fence to a barrier on its value, or to nothing."""
     value, target = barrier.operands
-    if may_fuse(target, value):
+    if _may_fuse(target, value):
         value = behind_barrier(value, barrier)
     barrier.results[0].replace_all_uses_with(value)
     barrier.erase()
+
+
+def _may_fuse(target: Any, value: Any) -> bool:
+    """Whether one kernel could read `target` and compute `value`. None holds two products."""
+    while getattr(target.owner, "name", None) == "stablehlo.reshape":
+        target = target.owner.operands[0]
+    pending, seen = [(target, False)], set()
+    while pending:
+        if (item := pending.pop()) in seen:
+            continue
+        seen.add(item)
+        found, has_product = item
+        if found == value:
+            return True
+        for use in found.uses:
+            user = use.owner.operation
+            is_product = user.name in _PRODUCTS
+            if fence.MARK in user.attributes:
+                pending += [(user.results[use.operand_number], has_product)]
+            elif user.name not in OWN_KERNELS and not (is_product and has_product):
+                pending += [(result, has_product or is_product) for result in user.results]
+    return False
 
 
 def _has_gaps(value: Any, known: dict[Any, bool]) -> bool:

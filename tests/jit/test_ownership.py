@@ -95,6 +95,15 @@ def test_an_update_reads_old_values_however_the_array_is_spelt():
     np.testing.assert_array_equal(jaxmx.jit(shifted, target="cpu")([X] * 8, 2), [expected] * 8)
 
 
+def test_a_donated_array_that_a_loop_hands_on_keeps_its_values():
+    def program(x, i):
+        return x.at[i].add(3), stepped(x, i[0] - 1)
+
+    updated, kept = jaxmx.jit(program, donate_argnums=0, target="cpu")(jnp.array(X), PLACES)
+    np.testing.assert_array_equal(kept, X)
+    np.testing.assert_array_equal(updated, X + 3 * np.isin(np.arange(64), PLACES))
+
+
 def stepped(x, steps):
     return lax.fori_loop(0, steps, lambda _, y: y + 1, x)
 
