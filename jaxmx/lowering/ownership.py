@@ -39,6 +39,24 @@ def free_by_counting(module: Any) -> None:
             ir.Operation.create("util.call", attributes={"callee": callee})
 
 
+def copy_what_is_handed_on(module: Any) -> None:
+    """Have each step of a loop, and each branch, end in arrays of its own.
+
+    IREE loses track of one buffer under two names. State that stays in its place has only one.
+    """
+    for operation in [found for name in _CONTROL_FLOW for found in find(module, name)]:
+        regions = list(operation.regions)
+        for region in regions[1:] if operation.name == "stablehlo.while" else regions:
+            block = region.blocks[0]
+            end, state, seen = list(block.operations)[-1], list(block.arguments), set()
+            for place, value in enumerate(list(end.operands)):
+                is_new = _maker(value) and value.owner.operation.block == block
+                if not ((is_new and value not in seen) or state[place : place + 1] == [value]):
+                    with ir.InsertionPoint(end), end.location:
+                        end.operands[place] = _copy(value)
+                seen.add(value)
+
+
 def protect_from_updates(module: Any, donated: Collection[Any]) -> None:
     """Have each update work on a copy, unless the array is its own or a `donated` argument.
 

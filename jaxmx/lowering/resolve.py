@@ -6,9 +6,9 @@ from typing import Any
 from iree.compiler import ir
 
 from jaxmx.errors import CompileError
+from jaxmx.lowering import ownership
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
-from jaxmx.lowering.ownership import free_by_counting, protect_from_updates
 from jaxmx.lowering.repairs import behind_barrier, find, repair, separate
 from jaxmx.lowering.targets import Target
 
@@ -20,10 +20,11 @@ def resolve(
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
         repair(module)
+        ownership.copy_what_is_handed_on(module)
         if cautious:
             separate(module)
-        protect_from_updates(module, _updatable(module, aliases))
-        free_by_counting(module)
+        ownership.protect_from_updates(module, _updatable(module, aliases))
+        ownership.free_by_counting(module)
         _resolve_calls(module, target)
         _alias_results(module, aliases)
         bytecode = io.BytesIO()

@@ -172,3 +172,15 @@ def test_random_updates_in_loops_and_branches(seed, monkeypatch):
     for i in np.array([[0, 1, 3], [2, 0, 0], [3, 2, 1]], np.int32):
         np.testing.assert_array_equal(f(arrays, i), jax.jit(program)(values, i))
         np.testing.assert_array_equal(arrays, values)
+
+
+def test_a_branch_in_a_loop_hands_on_what_the_loop_also_keeps():
+    def program(x, i):
+        def step(t, pair):
+            new = lax.dynamic_update_slice(pair[1], x[:5], (t,))
+            return lax.cond(t < i[0], lambda: new + x, lambda: new), new
+
+        return lax.fori_loop(0, i[1], step, (x * 2, x * 3))
+
+    found = jaxmx.jit(program, target="cpu")(X, PLACES)
+    np.testing.assert_array_equal(found, jax.jit(program)(X, PLACES))
