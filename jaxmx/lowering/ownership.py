@@ -77,7 +77,17 @@ def _owns(update: Any, donated: Collection[Any]) -> bool:
         return False
     # Most other operations can simplify to an operand, and IREE moves constants out of a loop.
     is_new = _is_partial_update(value) or (_is_filled(value) and update.parent.name == "func.func")
-    return is_new or value in donated
+    return is_new or value in donated or _stacks_outputs(update)
+
+
+def _stacks_outputs(update: Any) -> bool:
+    """Whether it fills in a loop's state that began blank. IREE copies that in each step itself."""
+    loop, state, target = update.parent, list(update.block.arguments), update.operands[0]
+    if loop.name != "stablehlo.while" or target not in state or len(list(target.uses)) > 1:
+        return False
+    place, end = state.index(target), list(update.block.operations)[-1]
+    is_kept = list(end.operands)[place : place + 1] == [update.result]
+    return is_kept and _is_filled(loop.operands[place])
 
 
 def _meets_control_flow(value: Any, block: Any) -> bool:
