@@ -130,9 +130,8 @@ def _copy(value: Any) -> Any:
     true = _create("arith.constant", bit, value=ir.IntegerAttr.get(bit, 1))
     hidden = _create("util.optimization_barrier", bit, true)
     condition = _create("tensor.from_elements", ir.RankedTensorType.get([], bit), hidden)
-    zero = {ir.ComplexType: "(0.0, 0.0)", ir.IntegerType: "0"}.get(type(kind.element_type), "0.0")
-    zeros = ir.Attribute.parse(f"dense<{zero}> : {kind}")
-    other = _create("stablehlo.constant", kind, value=zeros)
+    is_integer = isinstance(kind.element_type, ir.IntegerType)
+    other = _create("stablehlo.not" if is_integer else "stablehlo.negate", kind, value)
     return _create("stablehlo.select", kind, condition, value, other)
 
 

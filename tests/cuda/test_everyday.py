@@ -1,10 +1,14 @@
 """The everyday programs of tests/jit on the simulated GPU, against jax.jit on the CPU."""
 
+import jax
+import numpy as np
 import pytest
 
+import jaxmx
 from tests.jit.agreement import disagreements
 from tests.jit.composed import composed
 from tests.jit.programs import GROUPS
+from tests.jit.test_ownership import PLACES, UPDATES, X, programs
 
 # To keep the suite quick: the programs that are most likely to differ from the CPU.
 CHOSEN = {
@@ -23,9 +27,19 @@ CHOSEN = {
 @pytest.mark.parametrize("name", CHOSEN)
 def test_everyday_programs(gpu, name):
     group = GROUPS[name]
-    programs = {key: group.programs[key] for key in CHOSEN[name]}
-    assert disagreements(group._replace(programs=programs), "sm_86") == []
+    chosen = {key: group.programs[key] for key in CHOSEN[name]}
+    assert disagreements(group._replace(programs=chosen), "sm_86") == []
 
 
 def test_randomly_composed_programs(gpu):
     assert disagreements(composed(100), "sm_86") == []
+
+
+@pytest.mark.parametrize("name", ["an argument", "a value in a loop"])
+def test_an_update_leaves_what_is_on_the_card(gpu, name):
+    def program(x, i):
+        return programs(UPDATES["scatter"], i)[name](x)
+
+    f, x = jaxmx.jit(program, target="sm_86"), jax.numpy.array(X)
+    for _ in range(2):
+        np.testing.assert_array_equal(f(x, PLACES), jax.jit(program)(X, PLACES))

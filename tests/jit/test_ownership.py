@@ -184,3 +184,16 @@ def test_a_branch_in_a_loop_hands_on_what_the_loop_also_keeps():
 
     found = jaxmx.jit(program, target="cpu")(X, PLACES)
     np.testing.assert_array_equal(found, jax.jit(program)(X, PLACES))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "complex64"])
+def test_arrays_of_any_type_are_copied_whole(dtype):
+    def program(x, i):
+        pair = lax.fori_loop(
+            0, i[1], lambda _, p: p[::-1], (x.astype(dtype), x[::-1].astype(dtype))
+        )
+        return jnp.real(pair[0]).astype(jnp.float32)
+
+    values = X % 8
+    expected = values[::-1].astype(dtype).real.astype(np.float32)
+    np.testing.assert_array_equal(jaxmx.jit(program, target="cpu")(values, PLACES), expected)
