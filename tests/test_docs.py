@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.frameworks import import_nnx
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 ABOUT_THE_CHECKOUT = re.compile(
@@ -28,9 +30,9 @@ def runnable_blocks(page):
     ]
 
 
-def as_script(page):
+def as_script(page, blocks):
     lines = ["import pathlib, subprocess", "page = {'__name__': '__main__'}"]
-    for kind, code in runnable_blocks(page):
+    for kind, code in blocks:
         if kind == "sh":
             lines.append(f"subprocess.run(['bash', '-ec', {code!r}], check=True)")
         elif name := re.match(r"# file: (\S+)", code):
@@ -42,10 +44,23 @@ def as_script(page):
 
 @pytest.mark.parametrize("page", list(filter(runnable_blocks, PAGES)), ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
+    blocks = [block for block in runnable_blocks(page) if "nnx" not in block[1]]
+    run(page, blocks, tmp_path)
+
+
+def test_the_nnx_recipe_runs(tmp_path):
+    import_nnx()
+    page = ROOT / "docs/models.md"
+    blocks = runnable_blocks(page)
+    last = max(place for place, (_, code) in enumerate(blocks) if "nnx" in code)
+    run(page, blocks[: last + 1], tmp_path)
+
+
+def run(page, blocks, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     result = subprocess.run(
-        [sys.executable, "-c", as_script(page)],
-        cwd=tmp_path,
+        [sys.executable, "-c", as_script(page, blocks)],
+        cwd=folder,
         env=os.environ | {"PATH": path, "JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,

@@ -11,7 +11,6 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -27,6 +26,7 @@ from tests.checkpoints.helpers import (
     values_of,
     write_header,
 )
+from tests.frameworks import import_nnx
 
 
 @pytest.fixture
@@ -120,12 +120,15 @@ def test_like_restores_python_numbers_and_keeps_static_leaves(path):
     assert type(loaded["step"]) is int
 
 
-def test_equinox_and_nnx_models(path):
+def test_an_equinox_model(path):
     model = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))
     jaxmx.save_checkpoint(path, model)
     like = eqx.filter_eval_shape(eqx.nn.MLP, 2, 2, 2, 1, key=jax.random.key(1))
     assert eqx.tree_equal(jaxmx.load_checkpoint(path, like=like), model)
 
+
+def test_an_nnx_state(path):
+    nnx = import_nnx()
     state = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     jaxmx.save_checkpoint(path, state)
     assert_same_bits(jaxmx.load_checkpoint(path, like=jax.eval_shape(lambda: state)), state)

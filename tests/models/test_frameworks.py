@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxmx
+from tests.frameworks import import_nnx
 from tests.models.reference import decoded, is_mx, normal, relative_error
 
 TOKENS = np.int32([[3, 1, 4, 1, 5]])
@@ -60,19 +60,20 @@ def test_linen_with_attention_scan_remat_and_a_tied_embedding():
     assert routes == expected | {"params/embed/embedding": "kernel+lookup"}
 
 
-class Classifier(nnx.Module):
-    def __init__(self, rngs):
-        self.hidden = nnx.Linear(64, 32, rngs=rngs)
-        self.norm = nnx.BatchNorm(32, rngs=rngs)
-        self.dropout = nnx.Dropout(0.1, rngs=rngs)
-        self.head = nnx.Linear(32, 10, rngs=rngs)
-
-    def __call__(self, x):
-        return self.head(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
-
-
 @pytest.mark.parametrize("is_split", [True, False])
 def test_nnx_as_a_state_or_as_a_module(is_split):
+    nnx = import_nnx()
+
+    class Classifier(nnx.Module):
+        def __init__(self, rngs):
+            self.hidden = nnx.Linear(64, 32, rngs=rngs)
+            self.norm = nnx.BatchNorm(32, rngs=rngs)
+            self.dropout = nnx.Dropout(0.1, rngs=rngs)
+            self.head = nnx.Linear(32, 10, rngs=rngs)
+
+        def __call__(self, x):
+            return self.head(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
+
     model, x = Classifier(nnx.Rngs(0)), normal(0, 8, 64)
     graph, state = nnx.split(model)
 
