@@ -6,7 +6,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from jaxmx.lowering.repairs import OWN_KERNELS, find
+from jaxmx.lowering.operations import create, end_of, find, maker
+from jaxmx.lowering.repairs import OWN_KERNELS
 
 _UPDATES = ("stablehlo.scatter", "stablehlo.dynamic_update_slice")
 _CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
@@ -48,9 +49,9 @@ def copy_what_is_handed_on(module: Any) -> None:
         regions = list(operation.regions)
         for region in regions[1:] if operation.name == "stablehlo.while" else regions:
             block = region.blocks[0]
-            end, state, seen = list(block.operations)[-1], list(block.arguments), set()
+            end, state, seen = end_of(block), list(block.arguments), set()
             for place, value in enumerate(list(end.operands)):
-                is_new = _maker(value) and value.owner.operation.block == block
+                is_new = maker(value) and value.owner.operation.block == block
                 if not ((is_new and value not in seen) or state[place : place + 1] == [value]):
                     with ir.InsertionPoint(end), end.location:
                         end.operands[place] = _copy(value)
@@ -71,7 +72,7 @@ def protect_from_updates(module: Any, donated: Collection[Any]) -> None:
 
 def _owns(update: Any, donated: Collection[Any]) -> bool:
     value = update.operands[0]
-    while _maker(value) == "stablehlo.reshape":
+    while maker(value) == "stablehlo.reshape":
         value = value.owner.operands[0]
     if _meets_control_flow(value, update.block):
         return False
@@ -85,7 +86,7 @@ def _stacks_outputs(update: Any) -> bool:
     loop, state, target = update.parent, list(update.block.arguments), update.operands[0]
     if loop.name != "stablehlo.while" or target not in state or len(list(target.uses)) > 1:
         return False
-    place, end = state.index(target), list(update.block.operations)[-1]
+    place, end = state.index(target), end_of(update.block)
     is_kept = list(end.operands)[place : place + 1] == [update.result]
     return is_kept and _is_filled(loop.operands[place])
 
@@ -105,20 +106,16 @@ def _meets_control_flow(value: Any, block: Any) -> bool:
     return False
 
 
-def _maker(value: Any) -> str | None:
-    return getattr(value.owner, "name", None)
-
-
 def _is_partial_update(value: Any) -> bool:
     """A slice that is the whole array takes its place."""
-    if _maker(value) == "stablehlo.dynamic_update_slice":
+    if maker(value) == "stablehlo.dynamic_update_slice":
         return bool(value.owner.operands[1].type != value.type)
-    return _maker(value) in _UPDATES
+    return maker(value) in _UPDATES
 
 
 def _is_filled(value: Any) -> bool:
-    is_broadcast = _maker(value) == "stablehlo.broadcast_in_dim"
-    return is_broadcast and _maker(value.owner.operands[0]) == "stablehlo.constant"
+    is_broadcast = maker(value) == "stablehlo.broadcast_in_dim"
+    return is_broadcast and maker(value.owner.operands[0]) == "stablehlo.constant"
 
 
 def _copy(value: Any) -> Any:
@@ -127,13 +124,9 @@ def _copy(value: Any) -> Any:
     It fuses with an elementwise operation that makes `value`, and then costs nothing.
     """
     bit, kind = ir.IntegerType.get_signless(1), value.type
-    true = _create("arith.constant", bit, value=ir.IntegerAttr.get(bit, 1))
-    hidden = _create("util.optimization_barrier", bit, true)
-    condition = _create("tensor.from_elements", ir.RankedTensorType.get([], bit), hidden)
+    true = create("arith.constant", bit, value=ir.IntegerAttr.get(bit, 1))
+    hidden = create("util.optimization_barrier", bit, true)
+    condition = create("tensor.from_elements", ir.RankedTensorType.get([], bit), hidden)
     is_integer = isinstance(kind.element_type, ir.IntegerType)
-    other = _create("stablehlo.not" if is_integer else "stablehlo.negate", kind, value)
-    return _create("stablehlo.select", kind, condition, value, other)
-
-
-def _create(name: str, type: Any, *operands: Any, **attributes: Any) -> Any:
-    return ir.Operation.create(name, [type], list(operands), attributes).result
+    other = create("stablehlo.not" if is_integer else "stablehlo.negate", kind, value)
+    return create("stablehlo.select", kind, condition, value, other)

@@ -6,6 +6,7 @@ from typing import Any
 from iree.compiler import ir
 
 from jaxmx.lowering.linking import PARAMETER, SIGNATURE
+from jaxmx.lowering.operations import create
 
 
 def bind_parameters(text: str, scope: str, notes: dict[str, str], locations: bool = False) -> str:
@@ -31,18 +32,16 @@ class _Weights:
 
     def load(self, key: str, type: Any) -> Any:
         if 0 in type.shape:
-            return _create(
-                "stablehlo.constant", type, value=ir.Attribute.parse(f"dense<> : {type}")
-            )
+            return create("stablehlo.constant", type, value=ir.Attribute.parse(f"dense<> : {type}"))
         # IREE's importer does not convert a global's type, and would pack one of booleans.
         element = str(type.element_type)
         signless = "i8" if element == "i1" else re.sub("^ui", "i", element)
         stored = ir.RankedTensorType.get(type.shape, ir.Type.parse(signless))
         symbol = ir.FlatSymbolRefAttr.get(self._declare(key, stored))
-        value = _create("util.global.load", stored, **{"global": symbol})
+        value = create("util.global.load", stored, **{"global": symbol})
         if stored == type:
             return value
-        return _create(
+        return create(
             f"stablehlo.{'convert' if element == 'i1' else 'bitcast_convert'}", type, value
         )
 
@@ -54,10 +53,6 @@ class _Weights:
             declaration = ir.Module.parse(source)
             self._module.body.append(declaration.body.operations[0])
         return self._symbols[key]
-
-
-def _create(name: str, type: Any, *operands: Any, **attributes: Any) -> Any:
-    return ir.Operation.create(name, [type], list(operands), attributes).result
 
 
 def _bind(function: Any, weights: _Weights) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from iree.compiler import ir, passmanager
 
+from jaxmx.lowering.operations import create, end_of, find, maker
 from jaxmx.lowering.workarounds import fence
 
 
@@ -56,26 +57,14 @@ def separate(module: Any) -> None:
 
 def behind_barrier(value: Any, user: Any) -> Any:
     with ir.InsertionPoint(user), user.location:
-        return ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value]).result
-
-
-def find(module: Any, name: str) -> list[Any]:
-    found = []
-
-    def collect(operation: Any) -> Any:
-        if operation.name == name:
-            found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(collect)
-    return found
+        return create("stablehlo.optimization_barrier", value.type, value)
 
 
 def _keep_whole_state(loop: Any) -> None:
     """IREE drops a result that is unused, or that is the same value as another."""
     for result in loop.results:
         _read_at_end(result, loop.block)
-    end = list(loop.regions[1].blocks[0].operations)[-1]
+    end = end_of(loop.regions[1].blocks[0])
     state = list(end.operands)
     with ir.InsertionPoint(end), end.location:
         types = [value.type for value in state]
@@ -89,8 +78,8 @@ def _read_at_end(value: Any, block: Any) -> None:
     signless = ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type)))
     with ir.InsertionPoint.at_block_terminator(block):
         if signless != value.type:
-            value = ir.Operation.create("stablehlo.bitcast_convert", [signless], [value]).result
-        ir.Operation.create("util.optimization_barrier", [signless], [value])
+            value = create("stablehlo.bitcast_convert", signless, value)
+        create("util.optimization_barrier", signless, value)
 
 
 def _settle_fence(barrier: Any) -> None:
@@ -104,7 +93,7 @@ def _settle_fence(barrier: Any) -> None:
 
 def _may_fuse(target: Any, value: Any) -> bool:
     """Whether one kernel could read `target` and compute `value`. None holds two products."""
-    while getattr(target.owner, "name", None) == "stablehlo.reshape":
+    while maker(target) == "stablehlo.reshape":
         target = target.owner.operands[0]
     pending, seen = [(target, False)], set()
     while pending:
@@ -131,7 +120,7 @@ def _has_gaps(value: Any, known: dict[Any, bool]) -> bool:
         if (found := pending.pop()) in visited or known.get(found) is False:
             continue
         visited.add(found)
-        name = getattr(found.owner, "name", None)
+        name = maker(found)
         if name in _SLICES:
             whole, part = found.owner.operands[0].type.shape, found.type.shape
             first = next((axis for axis, size in enumerate(part) if size > 1), len(part))

@@ -9,7 +9,8 @@ from jaxmx.errors import CompileError
 from jaxmx.lowering import ownership
 from jaxmx.lowering.donation import Alias
 from jaxmx.lowering.kernels import cpu, cuda, problems
-from jaxmx.lowering.repairs import behind_barrier, find, repair, separate
+from jaxmx.lowering.operations import end_of, find
+from jaxmx.lowering.repairs import behind_barrier, repair, separate
 from jaxmx.lowering.targets import Target
 
 
@@ -81,8 +82,8 @@ def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:
             attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
     main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
     # IREE hands back an unchanged argument without counting that as a use, and so would update it.
-    consumed = {body.arguments[place].type for place, how in aliases.values() if how == "update"}
-    end = list(body.operations)[-1]
+    consumed = {argument.type for argument in _updatable(module, aliases)}
+    end = end_of(body)
     for place, value in enumerate(end.operands):
         if value.type in consumed:
             end.operands[place] = behind_barrier(value, end)

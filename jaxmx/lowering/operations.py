@@ -1,0 +1,31 @@
+"""Finding and making operations in a module. This loads IREE's compiler."""
+
+from typing import Any
+
+from iree.compiler import ir
+
+
+def create(name: str, type: Any, *operands: Any, **attributes: Any) -> Any:
+    """The result of a new operation at the insertion point."""
+    return ir.Operation.create(name, [type], list(operands), attributes).result
+
+
+def maker(value: Any) -> str | None:
+    """The name of the operation that makes `value`, unless that is a block's argument."""
+    return getattr(value.owner, "name", None)
+
+
+def end_of(block: Any) -> Any:
+    return list(block.operations)[-1]
+
+
+def find(module: Any, name: str) -> list[Any]:
+    found = []
+
+    def collect(operation: Any) -> Any:
+        if operation.name == name:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect)
+    return found
