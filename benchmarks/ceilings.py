@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from jaxmx.lowering.kernels.builder import constant, fma, fold
-from jaxmx.lowering.kernels.cpu.kernel import Kernel, dispatch, prefetch
-from jaxmx.lowering.kernels.cpu.machine import Machine
-from jaxmx.lowering.kernels.launch import Launcher
-from jaxmx.lowering.kernels.problems import Tensor
-from jaxmx.lowering.targets import get_target
-from jaxmx.runtime.compiler import compile_module
+from jaxmx.kernels.builder import constant, fma, fold
+from jaxmx.kernels.cpu.kernel import Kernel, dispatch, prefetch
+from jaxmx.kernels.cpu.machine import Machine
+from jaxmx.kernels.launch import Launcher
+from jaxmx.kernels.problems import Tensor
+from jaxmx.lowering.iree.compiling import compile_module
 from jaxmx.runtime.devices import device_for
 from jaxmx.runtime.executable import Module
 from jaxmx.runtime.stages import flat_function
+from jaxmx.targets import get_target
 
 WORKGROUPS = 64
 MEMORY_VALUES = 1 << 26

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxmx.lowering.targets import get_target
 from jaxmx.runtime.cpu import thread_count
+from jaxmx.targets import get_target
 
 # Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.02

@@ -22,9 +22,9 @@ import jaxmx
 from benchmarks.gpu_check import check
 from jaxmx import packing
 from jaxmx.formats import FORMATS
-from jaxmx.lowering.targets import CUDA_TARGETS
 from jaxmx.runtime import reference
 from jaxmx.runtime.selfcheck import KINDS
+from jaxmx.targets import CUDA_TARGETS
 
 # Checked in full. K is a whole number of blocks, since the codes are random bytes.
 RAGGED = [(1, 139, 1248), (5, 139, 1248), (16, 70, 9056), (130, 139, 1248)]

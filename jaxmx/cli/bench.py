@@ -14,7 +14,7 @@ import typer
 from jaxmx.cli import terminal
 from jaxmx.cli.run import EntryName, ExportPath, Inputs, TargetName, parse_inputs
 from jaxmx.errors import JaxmxValueError
-from jaxmx.runtime.exports.loading import Exported, Function
+from jaxmx.exports.loading import Exported, Function
 
 _ROUNDS = 20
 

@@ -7,8 +7,8 @@ import typer
 from rich.console import Console
 
 from jaxmx.errors import DeviceError, JaxmxError
-from jaxmx.lowering.targets import get_target
 from jaxmx.runtime import cuda_cards, selfcheck
+from jaxmx.targets import get_target
 
 PACKAGES = ("jaxmx", "jax", "jaxlib", "numpy", "iree-base-compiler", "iree-base-runtime")
 

@@ -16,14 +16,14 @@ from jaxmx.cli import arrays, terminal
 from jaxmx.cli.inspect import native_commands
 from jaxmx.cli.model_source import import_function, reporting
 from jaxmx.errors import JaxmxValueError
+from jaxmx.exports.signature import abstract, convert, spell
+from jaxmx.exports.staging import check_replaceable
+from jaxmx.exports.writing import choose_targets, write_export
 from jaxmx.formats import FORMATS
-from jaxmx.lowering.closures import lift_closures
-from jaxmx.lowering.targets import CPU_LEVELS, TARGETS
+from jaxmx.lowering.iree.closures import lift_closures
 from jaxmx.models.autocast import autocast
 from jaxmx.models.quantize_params import quantize_params
-from jaxmx.runtime.exports.signature import abstract, convert, spell
-from jaxmx.runtime.exports.staging import check_replaceable
-from jaxmx.runtime.exports.writing import choose_targets, write_export
+from jaxmx.targets import CPU_LEVELS, TARGETS
 from jaxmx.tensor import is_mx
 
 

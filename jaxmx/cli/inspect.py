@@ -12,11 +12,11 @@ import typer
 
 from jaxmx.checkpoints import describe_checkpoint
 from jaxmx.cli.terminal import say, show_table
+from jaxmx.exports.folder import Folder, is_export
+from jaxmx.exports.manifest import MANIFEST, PARAMETERS, Manifest
+from jaxmx.exports.modules import SCOPE
+from jaxmx.exports.signature import buffers_of, spell
 from jaxmx.literals import format_float
-from jaxmx.runtime.exports.folder import Folder, is_export
-from jaxmx.runtime.exports.manifest import MANIFEST, PARAMETERS, Manifest
-from jaxmx.runtime.exports.modules import SCOPE
-from jaxmx.runtime.exports.signature import buffers_of, spell
 
 _MOST_ITEMS, _MOST_CHARACTERS = 8, 100
 

@@ -11,10 +11,10 @@ from rich import filesize
 from rich.console import Console
 from rich.progress import Progress
 
-from jaxmx.checkpoints import quantizing
 from jaxmx.checkpoints.entries import Entry
 from jaxmx.checkpoints.reading import open_checkpoint
 from jaxmx.checkpoints.writing import get_layout, row_multiple, write_entries
+from jaxmx.converting import quantizing
 from jaxmx.errors import JaxmxFileExistsError, JaxmxValueError
 from jaxmx.formats import FORMATS, SCALE_RULES, Format, get_format, get_scale_rule
 

@@ -8,9 +8,9 @@ import typer
 
 from jaxmx.cli import arrays, terminal
 from jaxmx.errors import JaxmxValueError
-from jaxmx.lowering.targets import TARGETS
-from jaxmx.runtime.exports.loading import Exported
-from jaxmx.runtime.exports.signature import spell
+from jaxmx.exports.loading import Exported
+from jaxmx.exports.signature import spell
+from jaxmx.targets import TARGETS
 
 MOST_PRINTED = 1024  # elements of a result
 

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from jaxmx.errors import DeviceError, DeviceMemoryError
-from jaxmx.lowering.targets import CUDA_TARGETS
+from jaxmx.targets import CUDA_TARGETS
 
 # The name that IREE loads.
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so"

@@ -1,9 +1,9 @@
 """Choosing a target, and the device that runs it."""
 
-from jaxmx.lowering.targets import Target, check_runs_here, get_target, target_name
 from jaxmx.runtime import cuda
 from jaxmx.runtime.cpu import cpu_device
 from jaxmx.runtime.device import Device
+from jaxmx.targets import Target, check_runs_here, get_target, target_name
 
 
 def choose_target(name: str) -> Target:

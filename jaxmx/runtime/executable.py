@@ -11,7 +11,7 @@ import iree.runtime as rt
 import jax
 
 from jaxmx.errors import DeviceError, DeviceMemoryError
-from jaxmx.lowering.donation import Alias
+from jaxmx.lowering.iree.donation import Alias
 from jaxmx.runtime.device import Device, Slot, abandon, vm_instance
 from jaxmx.runtime.waiting import without_preempting
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jaxmx import jaxprs
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.jax_private import is_outside_transformations
-from jaxmx.lowering.program import Program
-from jaxmx.lowering.targets import target_name
+from jaxmx.lowering.iree.program import Program
 from jaxmx.runtime import signatures
+from jaxmx.targets import target_name
 
 MOST_SIGNATURES = 256  # for each function; the disk cache still has those that are dropped
 

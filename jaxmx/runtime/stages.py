@@ -8,13 +8,13 @@ import jax
 
 from jaxmx.errors import JaxmxValueError
 from jaxmx.literals import rewrite_mlir
-from jaxmx.lowering.donation import Alias
-from jaxmx.lowering.program import Program, as_buffer, is_key, key_implementation
-from jaxmx.lowering.targets import Target
-from jaxmx.runtime.compiler import compile_module, extract_ptx
+from jaxmx.lowering.iree.compiling import compile_module, extract_ptx
+from jaxmx.lowering.iree.donation import Alias
+from jaxmx.lowering.iree.program import Program, as_buffer, is_key, key_implementation
 from jaxmx.runtime.device import Slot
 from jaxmx.runtime.devices import device_for
 from jaxmx.runtime.executable import Executable, Module
+from jaxmx.targets import Target
 
 Run = Callable[[list[Any]], Any]
 

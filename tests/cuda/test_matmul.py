@@ -9,7 +9,7 @@ import pytest
 
 import jaxmx
 from jaxmx.formats import FORMATS
-from jaxmx.lowering.kernels.cuda.plan import MMA_COLUMNS, WARP_ROWS, plan_matmul
+from jaxmx.kernels.cuda.plan import MMA_COLUMNS, WARP_ROWS, plan_matmul
 from jaxmx.runtime import reference
 from tests.cuda.operands import assert_product, dense, operand, packed, roles, times_transposed
 from tests.cuda.simulator import PtxError

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jaxmx
-from jaxmx.lowering import targets
-from jaxmx.runtime.compiler import extract_ptx
+from jaxmx import targets
+from jaxmx.lowering.iree.compiling import extract_ptx
 from tests.exports.helpers import contents, refuses
 
 RANDOM = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmx
-from jaxmx.runtime.exports import staging
+from jaxmx.exports import staging
 from tests.exports.helpers import contents, refuses
 
 SIZE = 2**18
@@ -19,7 +19,7 @@ X = np.ones(SIZE, np.float32)
 IN_ANOTHER_PROCESS = f"""
 import os, resource, signal, sys
 import jax.numpy as jnp, jaxmx
-from jaxmx.runtime.exports import writing
+from jaxmx.exports import writing
 if sys.argv[2] == "killed":
     def chunks(*args):
         yield b"IRPA"

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import jaxmx
-from jaxmx.lowering.donation import Alias
-from jaxmx.lowering.targets import Target, cpu_target, host_features
-from jaxmx.runtime import cache, compiler
+from jaxmx.compiler import cache
+from jaxmx.lowering.iree import compiling
+from jaxmx.lowering.iree.donation import Alias
+from jaxmx.targets import Target, cpu_target, host_features
 
 X = np.arange(3, dtype=np.float32)
 
@@ -53,13 +54,13 @@ def test_all_that_shapes_a_module_is_in_its_key(monkeypatch):
         Target("sm_86"),
         Target("sm_89"),
     ):
-        compiler.compile_module("a", target)
-    compiler.compile_module("b", v3)
-    compiler.compile_module("a", v3, extra_flags=("--flag",))
+        compiling.compile_module("a", target)
+    compiling.compile_module("b", v3)
+    compiling.compile_module("a", v3, extra_flags=("--flag",))
     for how in ("update", "overwrite"):
-        compiler.compile_module("a", v3, aliases={0: Alias(0, how)})
-    monkeypatch.setattr(compiler, "_toolchain", lambda: "another version")
-    compiler.compile_module("a", v3)
+        compiling.compile_module("a", v3, aliases={0: Alias(0, how)})
+    monkeypatch.setattr(compiling, "_toolchain", lambda: "another version")
+    compiling.compile_module("a", v3)
     assert len(set(keys)) == len(keys) == 11
 
 

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 
 import jaxmx
 from jaxmx.errors import CompileError
-from jaxmx.lowering.workarounds import refusals
+from jaxmx.lowering.iree.workarounds import refusals
 
 X = np.eye(4, dtype=np.float32)
 

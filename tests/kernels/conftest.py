@@ -1,9 +1,9 @@
 import pytest
 
+from jaxmx import targets
 from jaxmx.errors import DeviceError
-from jaxmx.lowering import targets
-from jaxmx.lowering.kernels.cpu.machine import Machine
-from jaxmx.lowering.targets import CPU_LEVELS, check_runs_here, cpu_target
+from jaxmx.kernels.cpu.machine import Machine
+from jaxmx.targets import CPU_LEVELS, check_runs_here, cpu_target
 
 # LLVM splits or widens any vector, so these run on a CPU that has neither width.
 OTHER_WIDTHS = {

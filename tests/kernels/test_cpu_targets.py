@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jaxmx
+from jaxmx import targets
 from jaxmx.errors import DeviceError
-from jaxmx.lowering import targets
-from jaxmx.lowering.kernels.cpu import generate
-from jaxmx.lowering.kernels.problems import Matmul, Operand
+from jaxmx.kernels.cpu import generate
+from jaxmx.kernels.problems import Matmul, Operand
 from tests.kernels.operands import random_operand
 from tests.reference import FORMATS, SPECS
 

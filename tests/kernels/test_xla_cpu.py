@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmx
-from jaxmx.lowering import xla_cpu
+from jaxmx.lowering.xla import decoding_loop
 from tests.kernels.operands import (
     Operand,
     assert_exact,
@@ -35,9 +35,9 @@ def unbatched(function):
 def dots(request, monkeypatch):
     """Each kind of dot, whatever this CPU has, and the faster paths for weights of any size."""
     features = {"avx512bf16"} if request.param == "bf16" else set()
-    monkeypatch.setattr(xla_cpu, "host_features", lambda: features)
-    monkeypatch.setattr(xla_cpu, "host_is_intel", lambda: False)
-    monkeypatch.setattr(xla_cpu, "LEAST_BYTES", 0)
+    monkeypatch.setattr(decoding_loop, "host_features", lambda: features)
+    monkeypatch.setattr(decoding_loop, "host_is_intel", lambda: False)
+    monkeypatch.setattr(decoding_loop, "LEAST_BYTES", 0)
     jax.clear_caches()
     yield request.param
     jax.clear_caches()
@@ -73,7 +73,7 @@ def test_a_lone_code_under_the_largest_scales(dots, m):
 
 
 def test_chunks_that_do_not_divide_the_rows(monkeypatch, dots):
-    monkeypatch.setattr(xla_cpu, "CHUNK_VALUES", 1000)
+    monkeypatch.setattr(decoding_loop, "CHUNK_VALUES", 1000)
     rows = (1, 5) if dots == "f32" else (5,)
     cases = [("f32", format, 1, m, 37, 75) for format in FORMATS for m in rows]
     cases += [("mxfp4", "bf16", 1, 41, 70, 75), ("mxint8", "mxfp4", 1, 3, 41, 2000)]

@@ -1,0 +1,1 @@
+"""Running IREE's compiler, and the disk cache of what it made."""

@@ -1,0 +1,37 @@
+"""Exports: folders of compiled modules and their weights. See docs/exports.md."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxmx.exports.loading import Exported
+
+
+def export(
+    fn: Callable[..., Any] | Mapping[str, tuple[Callable[..., Any], tuple[Any, ...]]],
+    *args: Any,
+    path: str | os.PathLike[str],
+    params: Any = None,
+    targets: str | Iterable[str] = ("cpu",),
+    cpu: str | None = None,
+) -> None:
+    """Compile `fn(*args)`, or `fn(params, *args)`, into a folder that runs without JAX.
+
+    `args` are arrays or ShapeDtypeStructs. For several entries over one set of weights, give a dict
+    from names to `(fn, args)`. `cpu` is the oldest CPU level to run on, or "host"; on x86 it
+    defaults to x86-64-v3. An earlier export at `path` is replaced, once the new one is whole.
+    """
+    from jaxmx.exports.writing import write_export
+
+    write_export(fn, args, path, params, targets, cpu)
+
+
+def load(path: str | os.PathLike[str], target: str = "auto") -> "Exported":
+    """Open an export. Call the result, or one of its `entries`, with the arguments after `params`.
+
+    `auto` is the export's best module for this machine's GPU, or else the one for its CPU.
+    """
+    from jaxmx.exports.loading import Exported
+
+    return Exported(path, target)

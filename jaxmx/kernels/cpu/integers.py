@@ -1,0 +1,277 @@
+"""The integer arithmetic, for mxint8 against mxfp4 or mxint8. Each block's sum is exact.
+
+x86 multiplies unsigned bytes by signed ones, so the weights get an offset that makes them
+unsigned, and each sum starts from a correction that takes it out again.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxmx import codec
+from jaxmx.kernels.blocks import OPS
+from jaxmx.kernels.builder import (
+    Buffer,
+    Value,
+    concatenate,
+    constant,
+    fma,
+    fold,
+    minimum,
+    where,
+)
+from jaxmx.kernels.cpu import machine as x86
+from jaxmx.kernels.cpu.arithmetic import Column, Prepare, ReadColumns, ReadRow, Word
+from jaxmx.kernels.cpu.decoders import element_values
+from jaxmx.kernels.cpu.kernel import Kernel, ceil_div
+from jaxmx.kernels.cpu.lifted import SCALE_LIFT
+from jaxmx.kernels.cpu.machine import Machine
+from jaxmx.kernels.cpu.shuffles import transposed, zero_padded
+from jaxmx.kernels.problems import Matmul
+
+BLOCK = 32
+UNROLL = 2  # With more, LLVM hoists every broadcast and spills registers.
+
+# From a place in a record, that word for each of a tile's totals.
+_Words = Callable[[Any], Iterable[Value]]
+
+
+def applies(problem: Matmul, machine: Machine) -> bool:
+    kinds_fit = problem.a.kind == "mxint8" and problem.b.kind in ("mxfp4", "mxint8")
+    return kinds_fit and machine.has("avx2")
+
+
+def suits_broadcasting(problem: Matmul, machine: Machine) -> bool:
+    """Without VNNI, or with many lanes left empty, a panel is faster."""
+    lanes = ceil_div(problem.m, machine.lanes) * machine.lanes
+    return machine.has("avx512vnni") and 4 * problem.m >= 3 * lanes
+
+
+class _Integers:
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        assert problem.a.format and problem.b.format
+        self.problem, self.machine, self.format = problem, machine, problem.b.format
+        self.blocks = self.format.blocks(problem.k)
+        self.is_fp4 = self.format.element.bits == 4
+        fraction_bits = self.format.element.mantissa_bits
+        self.offset = int(self.format.element.largest * 2**fraction_bits) if self.is_fp4 else 128
+        self.unit = -fraction_bits - problem.a.format.element.mantissa_bits  # a product's exponent
+
+    def _unsigned(self, packed: Value) -> list[Value]:
+        """Weights with the offset, from i32 lanes of codes: for mxfp4, low then high nibbles."""
+        if not self.is_fp4:
+            return [packed ^ -0x7F7F7F80]
+        values = (element_values(self.format) * 2 + self.offset).astype(int)
+        table = constant(np.tile(values, len(packed) // 4), "i8")
+        nibbles = (packed, packed.shift_right_unsigned(4))
+        return [x86.look_up_bytes(table, (n & 0x0F0F0F0F).view("i8")).view("i32") for n in nibbles]
+
+    def _correction(self, codes: Value) -> Value:
+        """For each i32 lane of activations, minus the offset times the sum of its bytes."""
+        parts = [(codes << shift) >> 24 for shift in range(0, 32, 8)]
+        return sum(parts[1:], parts[0]) * -self.offset
+
+    def _add_products(self, sums: Value, weights: Sequence[Value], codes: Sequence[Value]) -> Value:
+        """Add the byte products of at most four pairs of vectors to each i32 lane."""
+        pairs = list(zip(weights, codes, strict=True))
+        if self.machine.has("avx512vnni"):
+            for unsigned, signed in pairs:
+                sums = x86.add_byte_products(sums, unsigned, signed)
+        elif self.is_fp4:
+            # Eight products of at most 24 × 128 fit in 16 bits.
+            words = [x86.byte_pair_products(w.view("i8"), x.view("i8")) for w, x in pairs]
+            ones = constant(1, "i16", len(words[0]))
+            sums += x86.word_pair_products(sum(words[1:], words[0]), ones)
+        else:
+            for unsigned, signed in pairs:
+                w, x = unsigned.view("i16"), signed.view("i16")
+                sums += x86.word_pair_products(w & 0xFF, (x << 8) >> 8)
+                sums += x86.word_pair_products(w.shift_right_unsigned(8), x >> 8)
+        return sums
+
+
+class StreamingIntegers(_Integers):
+    """Each 128 bits of a register work on one block: first its low half, then its high half."""
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.step_blocks = machine.lanes // 4
+        self.step = self.step_blocks * BLOCK
+        self.record = 4 * machine.lanes
+        self.lift = codec.VALUE_LIFT + 2 * SCALE_LIFT - self.unit
+
+    def _load(
+        self, buffers: Sequence[Buffer], block_bytes: int, row: Value, step: Value, length: int
+    ) -> tuple[list[Value], Value]:
+        """A step's codes, a vector for each 16 bytes of a block, and each lane's scale."""
+        first, count = row * self.blocks + step * self.step_blocks, ceil_div(length, BLOCK)
+        codes = buffers[0].load(first * block_bytes, count * block_bytes)
+        words = zero_padded(codes, self.step_blocks * block_bytes).view("i32")
+        picks = np.arange(len(words)).reshape(self.step_blocks, -1, 4).swapaxes(0, 1)
+        scales = zero_padded(buffers[1].load(first, count), self.step_blocks)
+        scales = scales.shuffle(np.arange(self.machine.lanes) // 4).to("i32", unsigned=True)
+        # The largest scale and NaN both become infinity, which sends the sum to the slow path.
+        scales = (minimum(scales + SCALE_LIFT, 255) << 23).view("f32")
+        return [words.shuffle(half.ravel()) for half in picks], scales
+
+    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+        def prepare(row: Value, step: Value, length: int) -> list[Value]:
+            (low, high), scales = self._load(a, BLOCK, row, step, length)
+            correction = self._correction(low) + self._correction(high)
+            return [low, high, correction, (scales * 2.0**codec.VALUE_LIFT).view("i32")]
+
+        return prepare
+
+    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+        def read(row: Value, step: Value, length: int) -> tuple[list[Value], Value]:
+            packed, scales = self._load(b, self.format.block_bytes, row, step, length)
+            return [w for part in packed for w in self._unsigned(part)], scales
+
+        return read
+
+    def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
+        lanes = self.machine.lanes
+        low, high, correction, scale = (
+            records.load(position + start, lanes) for start in range(0, self.record, lanes)
+        )
+        sums = self._add_products(correction, weights[0], [low, high])
+        return fma(sums.to("f32"), scale.view("f32") * weights[1], total)
+
+
+class _TileIntegers(_Integers):
+    """A record is a block's eight words of codes, its scale and, for `a`, its correction."""
+
+    step = BLOCK
+    tile_vectors = 2
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.tile_rows = 6 if machine.registers > 16 else 4
+        self.scale_words = 1 if machine.has("avx512f") else 2
+        self.record, self.depth = 9 + self.scale_words, 8 + self.scale_words
+        # Half a block's products with mxfp4 sum to at most 16 × 12 × 128, which fits in 16 bits.
+        self.in_halves = self.is_fp4 and not machine.has("avx512vnni")
+
+    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+        def prepare(row: Value, block: Value, length: int) -> list[Value]:
+            number = row * self.blocks + block
+            codes = a[0].load(number * BLOCK, BLOCK).view("i32")
+            scale = self._scale(a[1].load(number).to("i32", unsigned=True), self.unit)
+            if not self.in_halves:
+                return [codes, *scale, self._correction(codes).reduce("add")]
+            low, high = (self._correction(codes & mask).reduce("add") for mask in (0xFFFF, ~0xFFFF))
+            return [codes, *scale, (low & 0xFFFF) | (high << 16)]
+
+        return prepare
+
+    def _add_block(self, totals: list[Value], a: _Words, b: _Words, b_scale: _Words) -> list[Value]:
+        def add_words(first: Value, sums: list[Value]) -> list[Value]:
+            for offset in range(UNROLL):
+                sums = list(map(self._add_word, sums, b(first + offset), a(first + offset)))
+            return sums
+
+        sums = fold(0, 8, UNROLL, list(a(self.depth)), add_words)
+        scales = (zip(*map(side, range(8, self.depth)), strict=True) for side in (a, b_scale))
+        return list(map(self._add_scaled, totals, sums, *scales))
+
+    def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
+        if not self.in_halves:
+            return self._add_products(sums, [weights], [codes])
+        # These wrap on the way, and the correction brings them back.
+        products = x86.byte_pair_products(weights.view("i8"), codes.view("i8"))
+        return (sums.view("i16") + products).view("i32")
+
+    def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
+        """2**(byte - 127 + shift), in a form whose product with another stays within range."""
+        if self.scale_words == 2:
+            return codec.scale_halves(OPS, scale_bytes, shift)
+        exponent = (scale_bytes + (shift - codec.BIAS)).to("f32").view("i32")
+        return [where(scale_bytes == codec.E8M0_NAN, codec.NAN, exponent)]
+
+    def _add_scaled(self, total: Value, sums: Value, a: Any, b: Any) -> Value:
+        if self.in_halves:
+            sums = x86.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
+        a, b = ([part.view("f32") for part in scale] for scale in (a, b))
+        if self.scale_words == 1:
+            return total + x86.times_power_of_two(sums.to("f32"), a[0] + b[0])
+        return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)
+
+
+class BroadcastIntegers(_TileIntegers):
+    """A step is a few blocks. That of `b` is decoded to all their codes, then all their scales."""
+
+    runs: tuple[int, ...] = (1,)
+
+    def __init__(self, problem: Matmul, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.step_blocks = math.gcd(self.blocks, machine.lanes // 4)
+        self.step, self.record = self.step_blocks * BLOCK, self.step_blocks * self.record
+
+    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+        prepare, count = super().preparer(kernel, a), self.step_blocks
+        return lambda row, step, length: [
+            part for block in range(count) for part in prepare(row, step * count + block, BLOCK)
+        ]
+
+    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+        size, count = self.format.block_bytes, self.step_blocks
+
+        def read(row: Value, step: Value, length: int) -> list[Value]:
+            first = row * self.blocks + step * count
+            packed = b[0].load(first * size, count * size).view("i32")
+            parts = self._unsigned(zero_padded(packed, max(len(packed), 8)))
+            starts = np.arange(len(parts))[:, None] * len(parts[0])
+            picks = starts + np.arange(len(packed)).reshape(count, 1, -1)
+            scales = b[1].load(first, count).to("i32", unsigned=True)
+            return [concatenate(parts).shuffle(picks.ravel()), *self._scale(scales)]
+
+        return read
+
+    def multiply(
+        self, totals: list[Value], rows: int, column: Column, word: Word, run: int = 1
+    ) -> list[Value]:
+        a, b = _for_each_total(len(totals), rows, column, word)
+        count = self.step_blocks
+
+        def advance(block: Value, totals: list[Value]) -> list[Value]:
+            return self._add_block(
+                totals,
+                lambda place: a(block * (self.record // count) + place),
+                lambda place: b(block * 8 + place),
+                lambda place: b(place * count + block),
+            )
+
+        return fold(0, count, 1, totals, advance)
+
+
+class PanelIntegers(_TileIntegers):
+    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns:
+        lanes, size = self.machine.lanes, self.format.block_bytes
+
+        def read(first: Value, last: Value, block: Value, length: int) -> list[Value]:
+            is_ragged = self.problem.n % lanes
+            rows = [minimum(first + i, last) if is_ragged else first + i for i in range(lanes)]
+            numbers = [row * self.blocks + block for row in rows]
+            packed = transposed([b[0].load(number * size, size).view("i32") for number in numbers])
+            halves = zip(*map(self._unsigned, packed), strict=True)
+            scales = concatenate([b[1].load(number, 1) for number in numbers])
+            scale = self._scale(scales.to("i32", unsigned=True))
+            return [*(vector for half in halves for vector in half), *scale]
+
+        return read
+
+    def multiply(self, totals: list[Value], rows: int, column: Column, word: Word) -> list[Value]:
+        b, a = _for_each_total(len(totals), rows, column, word)
+        return self._add_block(totals, a, b, b)
+
+
+def _for_each_total(count: int, rows: int, column: Column, word: Word) -> tuple[_Words, _Words]:
+    """Broadcasts are made as they are needed, since all at once they would not fit in registers."""
+
+    def broadcasts(place: Any) -> Iterator[Value]:
+        for row in range(rows):
+            yield from [word(row, place)] * (count // rows)
+
+    return lambda place: column(place) * rows, broadcasts

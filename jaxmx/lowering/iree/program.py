@@ -1,0 +1,117 @@
+"""A traced function, as a flat program over plain buffers, and its StableHLO."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxmx import jaxprs
+from jaxmx.lowering import portable
+from jaxmx.lowering.iree import calls, donation
+from jaxmx.lowering.iree.closures import is_buffer, lift_closures
+from jaxmx.lowering.iree.dot_operands import read_as_stored
+from jaxmx.lowering.iree.workarounds import lower_for_iree, placement, refusals
+from jaxmx.primitives.canonicalize import canonicalize_jaxpr
+
+# JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
+source_info_util.register_exclusion(f"{Path(jaxprs.__file__).parent}{os.sep}")
+
+
+def is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_buffer(aval: Any) -> jax.ShapeDtypeStruct:
+    """The plain array behind a value: a PRNG key crosses the boundary as its data."""
+    # A bare shape has no sharding, so JAX emits none of the sdy dialect, which IREE cannot parse.
+    bare = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    return jax.eval_shape(jax.random.key_data, bare) if is_key(aval) else bare
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """`main` takes the arguments and then `captured`, the arrays that the function closed over."""
+
+    jaxpr: ClosedJaxpr
+    captured: list[jax.Array]
+    # Each result that stands in for a donated argument.
+    aliases: dict[int, donation.Alias]
+    x64: bool  # as it was when the function was traced
+
+    @classmethod
+    def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
+        closed = canonicalize_jaxpr(lift_closures(closed))
+        captured = {
+            place: const if isinstance(const, jax.Array) else jnp.array(const)
+            for place, const in enumerate(closed.consts)
+            if is_buffer(const)
+        }
+        count = len(closed.in_avals)
+
+        def main(*inputs: Any) -> Any:
+            hoisted = dict(zip(captured, inputs[count:], strict=True))
+            consts = [hoisted.get(place, const) for place, const in enumerate(closed.consts)]
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *inputs[:count])
+
+        avals = [*closed.in_avals, *map(jax.typeof, captured.values())]
+        flat = jax.make_jaxpr(main)(*map(jaxprs.bare, avals))
+        aliases = donation.plan(flat, donated)
+        return cls(flat, list(captured.values()), aliases, jax.enable_x64.value)
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.jaxpr.in_avals
+
+    @property
+    def outputs(self) -> list[Any]:
+        return self.jaxpr.out_avals
+
+    @property
+    def work(self) -> float:
+        """Roughly how many elements a call touches."""
+        return sum(map(_work, self.jaxpr.eqns))
+
+    def lower(self, *, kernels: bool) -> jax.stages.Lowered:
+        """StableHLO with custom calls for the kernels, or portable StableHLO without."""
+        with jax.enable_x64(self.x64), jax.set_mesh(None), refusals.explaining(self.jaxpr):
+            return lower_for_iree(self._trace(kernels))
+
+    def _trace(self, kernels: bool) -> jax.stages.Traced:
+        choose = calls.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
+        closed = read_as_stored(self.jaxpr) if kernels else self.jaxpr
+        closed = jaxprs.substitute(closed, lambda e: choose(e) or placement.choose_rule(e))
+
+        def main(*buffers: Any) -> list[Any]:
+            inputs = [
+                jax.random.wrap_key_data(x, impl=key_implementation(aval)) if is_key(aval) else x
+                for x, aval in zip(buffers, self.inputs, strict=True)
+            ]
+            outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
+            return [jax.random.key_data(y) if is_key(jax.typeof(y)) else y for y in outputs]
+
+        return jax.jit(main, keep_unused=True).trace(*map(as_buffer, self.inputs))
+
+
+def key_implementation(aval: Any) -> Any:
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), jaxprs.bare(aval))
+    return found[0]
+
+
+def _work(equation: JaxprEqn) -> float:
+    inner = list(jaxprs_in_params(equation.params))
+    if inner:
+        repeats = 1000 if equation.primitive.name == "while" else equation.params.get("length", 1)
+        return repeats * sum(_work(e) for jaxpr in inner for e in jaxpr.eqns)
+    sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)]
+    if "dot" in equation.primitive.name or "conv" in equation.primitive.name.split("_"):
+        # For a plain matmul, the root of the three sizes' product counts its multiplications.
+        return sum(sizes) + math.sqrt(math.prod(sorted(sizes)[-3:])) / 8
+    return max(sizes, default=0)

@@ -1,0 +1,94 @@
+"""Replacing jaxmx's custom calls with generated kernels. This loads IREE's compiler."""
+
+import io
+from typing import Any
+
+from iree.compiler import ir
+
+from jaxmx.errors import CompileError
+from jaxmx.kernels import cpu, cuda, problems
+from jaxmx.lowering.iree import ownership
+from jaxmx.lowering.iree.donation import Alias
+from jaxmx.lowering.iree.operations import end_of, find
+from jaxmx.lowering.iree.repairs import behind_barrier, repair, separate
+from jaxmx.targets import Target
+
+
+def resolve(
+    stablehlo: str, target: Target, aliases: dict[int, Alias], *, cautious: bool = False
+) -> bytes:
+    """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(stablehlo)
+        repair(module)
+        ownership.copy_what_is_handed_on(module)
+        if cautious:
+            separate(module)
+        ownership.protect_from_updates(module, _updatable(module, aliases))
+        ownership.free_by_counting(module)
+        _resolve_calls(module, target)
+        _alias_results(module, aliases)
+        bytecode = io.BytesIO()
+        module.operation.write_bytecode(bytecode)
+        return bytecode.getvalue()
+
+
+def _resolve_calls(module: Any, target: Target) -> None:
+    generate = cuda.generate if target.is_cuda else cpu.generate
+    generated = set()
+    for call in _kernel_calls(module):
+        configuration = call.attributes["mhlo.backend_config"]["problem"].value
+        problem = problems.from_call(call.attributes["call_target_name"].value, configuration)
+        found = [str(value.type) for value in (*call.operands, *call.results)]
+        if found != [str(tensor) for tensor in (*problem.operands, *problem.results)]:
+            # Kernels check no bounds.
+            raise CompileError(f"the kernel {problem.name} cannot take {', '.join(found)}")
+        if problem not in generated:
+            generated.add(problem)
+            kernels = ir.Module.parse(generate(problem, target))
+            for operation in list(kernels.body.operations):
+                module.body.append(operation)
+        replacement = ir.Operation.create(
+            "func.call",
+            results=[result.type for result in call.results],
+            operands=list(call.operands),
+            attributes={"callee": ir.FlatSymbolRefAttr.get(problem.name)},
+            loc=call.location,
+            ip=ir.InsertionPoint(call),
+        )
+        for old, new in zip(call.results, replacement.results, strict=True):
+            old.replace_all_uses_with(new)
+        call.erase()
+
+
+def _updatable(module: Any, aliases: dict[int, Alias]) -> set[Any]:
+    if not aliases:
+        return set()
+    arguments = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0].arguments
+    return {arguments[place] for place, how in aliases.values() if how == "update"}
+
+
+def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:
+    """Let `main` use the memory of the arguments that were donated."""
+    if not aliases:
+        return
+    main = ir.SymbolTable(module.operation)["main"]
+    body = main.regions[0].blocks[0]
+    attributes: list[dict[str, Any]] = [{} for _ in body.arguments]
+    for result, (argument, how) in aliases.items():
+        if how == "update":
+            attributes[argument]["iree.abi.consume"] = ir.UnitAttr.get()
+        elif how == "overwrite":
+            attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
+    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+    # IREE hands back an unchanged argument without counting that as a use, and so would update it.
+    consumed = {argument.type for argument in _updatable(module, aliases)}
+    end = end_of(body)
+    for place, value in enumerate(end.operands):
+        if value.type in consumed:
+            end.operands[place] = behind_barrier(value, end)
+
+
+def _kernel_calls(module: Any) -> list[Any]:
+    calls = find(module, "stablehlo.custom_call")
+    return [x for x in calls if x.attributes["call_target_name"].value in problems.CALL_TARGETS]

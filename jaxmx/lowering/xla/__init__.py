@@ -1,0 +1,1 @@
+"""How the primitives run under `jax.jit` on the CPU."""
