@@ -22,7 +22,7 @@ from jaxmx.exports.writing import choose_targets, write_export
 from jaxmx.formats import FORMATS
 from jaxmx.lowering.iree.closures import lift_closures
 from jaxmx.models.autocast import autocast
-from jaxmx.models.quantize_params import quantize_params
+from jaxmx.models.quantizing.quantize_params import quantize_params
 from jaxmx.targets import CPU_LEVELS, TARGETS
 from jaxmx.tensor import is_mx
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import get_format, get_scale_rule
-from jaxmx.models.in_flight import Quantizer
-from jaxmx.models.interpreter import Interpreter
-from jaxmx.models.model import Model, check_callable
+from jaxmx.models.interpreter.evaluation import Interpreter
+from jaxmx.models.interpreter.model import Model, check_callable
 from jaxmx.models.paths import Rules, format_name
-from jaxmx.models.policy import Policy
+from jaxmx.models.training.in_flight import Quantizer
+from jaxmx.models.training.policy import Policy
 
 
 def autocast(

@@ -16,10 +16,10 @@ from jaxmx.array_codec import OPS, in_blocks
 from jaxmx.errors import JaxmxImportError, JaxmxValueError
 from jaxmx.formats import FORMATS
 from jaxmx.models.autocast import autocast
-from jaxmx.models.interpreter import Use
-from jaxmx.models.model import Model, is_array, split_arrays
+from jaxmx.models.interpreter.evaluation import Use
+from jaxmx.models.interpreter.model import Model, is_array, split_arrays
 from jaxmx.models.paths import named_leaves
-from jaxmx.models.weights import is_dense_matrix
+from jaxmx.models.quantizing.weights import is_dense_matrix
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.tensor import MXTensor, is_mx
 

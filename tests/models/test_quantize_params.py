@@ -119,7 +119,7 @@ def test_without_calibration_a_weight_is_plainly_quantized(scale):
 
 @pytest.mark.parametrize(("format", "axis"), [("nvfp4", 0), ("mxfp4", 1)])
 def test_a_large_weight_is_the_same_when_quantized_in_pieces(format, axis, monkeypatch):
-    monkeypatch.setattr("jaxmx.models.quantize_params.ELEMENTS_AT_ONCE", 64 * 32)
+    monkeypatch.setattr("jaxmx.models.quantizing.quantize_params.ELEMENTS_AT_ONCE", 64 * 32)
     w = jnp.asarray(normal(0, 64, 64))
     result = jaxmx.quantize_params(lambda w, x: x @ (w.T if axis else w), w, X, format=format)
     jax.tree.map(np.testing.assert_array_equal, result, jaxmx.quantize(w, format, axis, "mse"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxmx.models.packed import Packed
+from jaxmx.models.interpreter.packed import Packed
 from jaxmx.primitives.dot_general import Side, dot_general
 
 Sides = tuple[Side, Side]

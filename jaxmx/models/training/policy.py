@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxmx.models.in_flight import Quantizer
-from jaxmx.models.packed import is_packed
+from jaxmx.models.interpreter.packed import is_packed
+from jaxmx.models.interpreter.sources import Source
 from jaxmx.models.paths import Rules
-from jaxmx.models.sources import Source
+from jaxmx.models.training.in_flight import Quantizer
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmx.models.contraction import Sides, as_matrices, contract, in_step
-from jaxmx.models.packed import Packed
+from jaxmx.models.interpreter.contraction import Sides, as_matrices, contract, in_step
+from jaxmx.models.interpreter.packed import Packed
 from jaxmx.primitives.dot_general import Side, dot_general
 from jaxmx.primitives.quantize import fake_quantize, quantize
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxmx.formats import FORMATS, Format
-from jaxmx.models.interpreter import Use
-from jaxmx.models.model import Model
+from jaxmx.models.interpreter.evaluation import Use
+from jaxmx.models.interpreter.model import Model
 from jaxmx.tensor import MXTensor, is_mx
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import E4M3, FORMATS, Format, get_scale_rule
-from jaxmx.models import gptq
-from jaxmx.models.calibration import Calibration
-from jaxmx.models.model import Model
+from jaxmx.models.interpreter.model import Model
 from jaxmx.models.paths import Rules, format_name, matches, named_leaves
-from jaxmx.models.weights import Weight, find_weights, standing_for
+from jaxmx.models.quantizing import gptq
+from jaxmx.models.quantizing.calibration import Calibration
+from jaxmx.models.quantizing.weights import Weight, find_weights, standing_for
 from jaxmx.primitives.quantize import quantize
 from jaxmx.tensor import MXTensor, is_mx
 

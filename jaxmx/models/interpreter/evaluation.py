@@ -10,11 +10,19 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmx import jaxprs
-from jaxmx.models import views
-from jaxmx.models.contraction import Dot, packed_dot
-from jaxmx.models.packed import is_packed
-from jaxmx.models.policy import Policy
-from jaxmx.models.sources import DATA, DOTS, Source, Sources, is_matrix, join, open_jaxpr
+from jaxmx.models.interpreter import views
+from jaxmx.models.interpreter.contraction import Dot, packed_dot
+from jaxmx.models.interpreter.packed import is_packed
+from jaxmx.models.interpreter.sources import (
+    DATA,
+    DOTS,
+    Source,
+    Sources,
+    is_matrix,
+    join,
+    open_jaxpr,
+)
+from jaxmx.models.training.policy import Policy
 
 
 class Use(NamedTuple):

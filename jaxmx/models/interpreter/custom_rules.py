@@ -13,9 +13,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import JaxprEqn
 
-from jaxmx.models.interpreter import Interpreter, bind, rule_for
-from jaxmx.models.packed import abstract, is_packed
-from jaxmx.models.sources import DATA, Source, body_of
+from jaxmx.models.interpreter.evaluation import Interpreter, bind, rule_for
+from jaxmx.models.interpreter.packed import abstract, is_packed
+from jaxmx.models.interpreter.sources import DATA, Source, body_of
 
 _RETURNED = "a function with a custom derivative returns it"
 

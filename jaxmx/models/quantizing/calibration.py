@@ -14,10 +14,10 @@ import numpy as np
 from jaxmx import array_codec
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import Format
-from jaxmx.models.contraction import Sides, as_matrices, as_numbers
-from jaxmx.models.interpreter import Interpreter
-from jaxmx.models.model import Model, split_arrays
-from jaxmx.models.packed import Packed
+from jaxmx.models.interpreter.contraction import Sides, as_matrices, as_numbers
+from jaxmx.models.interpreter.evaluation import Interpreter
+from jaxmx.models.interpreter.model import Model, split_arrays
+from jaxmx.models.interpreter.packed import Packed
 from jaxmx.tensor import MXTensor
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxmx.models import ragged, views
-from jaxmx.models.contraction import Sides, as_sides, contract, in_step
-from jaxmx.models.in_flight import Plan, quantized_dot
-from jaxmx.models.interpreter import Interpreter, Use, bind, rule_for
-from jaxmx.models.packed import Packed, is_packed
-from jaxmx.models.sources import Source, join
+from jaxmx.models.interpreter import ragged, views
+from jaxmx.models.interpreter.contraction import Sides, as_sides, contract, in_step
+from jaxmx.models.interpreter.evaluation import Interpreter, Use, bind, rule_for
+from jaxmx.models.interpreter.packed import Packed, is_packed
+from jaxmx.models.interpreter.sources import Source, join
+from jaxmx.models.training.in_flight import Plan, quantized_dot
 from jaxmx.primitives.common import from_f32
 from jaxmx.primitives.dot_general import Side, split_operands
 from jaxmx.primitives.round_bf16 import round_bf16

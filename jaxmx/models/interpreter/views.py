@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxmx.models.packed import Packed
+from jaxmx.models.interpreter.packed import Packed
 
 # A NaN that no arithmetic makes: the factor of a row that a gather did not find.
 _MISSING = 0xFFFFFFFF

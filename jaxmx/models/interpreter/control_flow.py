@@ -11,10 +11,10 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmx import jaxprs
-from jaxmx.models.contraction import as_numbers
-from jaxmx.models.interpreter import Interpreter, rule_for
-from jaxmx.models.packed import Packed, is_packed
-from jaxmx.models.sources import Source, body_of, in_loop, open_jaxpr
+from jaxmx.models.interpreter.contraction import as_numbers
+from jaxmx.models.interpreter.evaluation import Interpreter, rule_for
+from jaxmx.models.interpreter.packed import Packed, is_packed
+from jaxmx.models.interpreter.sources import Source, body_of, in_loop, open_jaxpr
 from jaxmx.primitives.dot_general import dot_general_p
 
 

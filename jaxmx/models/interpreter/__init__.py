@@ -1,0 +1,1 @@
+"""Running a traced model with its matmuls replaced, on values of which some are packed."""

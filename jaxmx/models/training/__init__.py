@@ -1,0 +1,1 @@
+"""Quantizing the operands of dots as a model runs, for training."""
