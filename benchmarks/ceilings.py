@@ -11,7 +11,7 @@ from jaxmx.kernels.cpu.machine import Machine
 from jaxmx.kernels.launch import Launcher
 from jaxmx.kernels.problems import Tensor
 from jaxmx.lowering.iree.compiling import compile_module
-from jaxmx.runtime.devices import device_for
+from jaxmx.runtime.choosing import device_for
 from jaxmx.runtime.executable import Module
 from jaxmx.runtime.stages import flat_function
 from jaxmx.targets import get_target

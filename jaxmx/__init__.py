@@ -21,5 +21,5 @@ from jaxmx.primitives.matmul import matmul as matmul
 from jaxmx.primitives.quantize import fake_quantize as fake_quantize
 from jaxmx.primitives.quantize import quantize as quantize
 from jaxmx.primitives.round_bf16 import round_bf16 as round_bf16
-from jaxmx.runtime.jit import jit as jit
+from jaxmx.runtime import jit as jit
 from jaxmx.tensor import MXTensor as MXTensor

@@ -1,13 +1,19 @@
 """Tracing functions of arbitrary pytrees, and rewriting the jaxprs that come out."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.extend.core.primitives import closed_call_p
+
+# JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
+source_info_util.register_exclusion(f"{Path(__file__).parent}{os.sep}")
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
 _CALLS = ("jit", closed_call_p.name, "remat2", "custom_jvp_call", "custom_vjp_call", "composite")
@@ -157,11 +163,3 @@ def inline(function: Callable[..., Any], operands: Sequence[Any], like: JaxprEqn
         e.replace(invars=rename(e.invars), outvars=rename(e.outvars), source_info=like.source_info)
         for e in body.eqns
     ]
-
-
-def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried."""
-    if "ft_in" in equation.params:  # newer JAX
-        constants, carry, _ = equation.params["ft_in"].unpack()
-        return len(constants), len(carry)
-    return equation.params["num_consts"], equation.params["num_carry"]

@@ -16,7 +16,7 @@ import training
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxmx
-from jaxmx.jax_private import bind_cpu_collectives
+from jaxmx.jax_private.collectives import bind_cpu_collectives
 
 LOOPBACK = "127.0.0.1"
 model = jaxmx.autocast(depth2.model)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, quoted
 from jaxmx.errors import JaxmxFileExistsError, JaxmxOSError, JaxmxValueError
-from jaxmx.exports.signature import TYPE_NAMES, convert, spell
+from jaxmx.exports.tensors import TYPE_NAMES, convert, spell
 from jaxmx.files import replacing
 from jaxmx.literals import format_float, parse_float
 

@@ -16,8 +16,8 @@ from jaxmx.cli import arrays, terminal
 from jaxmx.cli.inspect import native_commands
 from jaxmx.cli.model_source import import_function, reporting
 from jaxmx.errors import JaxmxValueError
-from jaxmx.exports.signature import abstract, convert, spell
 from jaxmx.exports.staging import check_replaceable
+from jaxmx.exports.tensors import abstract, convert, spell
 from jaxmx.exports.writing import choose_targets, write_export
 from jaxmx.formats import FORMATS
 from jaxmx.lowering.iree.closures import lift_closures

@@ -15,7 +15,7 @@ from jaxmx.cli.terminal import say, show_table
 from jaxmx.exports.folder import Folder, is_export
 from jaxmx.exports.manifest import MANIFEST, PARAMETERS, Manifest
 from jaxmx.exports.modules import SCOPE
-from jaxmx.exports.signature import buffers_of, spell
+from jaxmx.exports.tensors import buffers_of, spell
 from jaxmx.literals import format_float
 
 _MOST_ITEMS, _MOST_CHARACTERS = 8, 100

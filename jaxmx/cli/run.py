@@ -9,7 +9,7 @@ import typer
 from jaxmx.cli import arrays, terminal
 from jaxmx.errors import JaxmxValueError
 from jaxmx.exports.loading import Exported
-from jaxmx.exports.signature import spell
+from jaxmx.exports.tensors import spell
 from jaxmx.targets import TARGETS
 
 MOST_PRINTED = 1024  # elements of a result

@@ -13,13 +13,13 @@ from jaxmx.checkpoints.reading import PathLike
 from jaxmx.errors import DeviceError, DeviceMemoryError, JaxmxTypeError, JaxmxValueError
 from jaxmx.exports import manifest, modules, structure
 from jaxmx.exports.folder import Folder
-from jaxmx.exports.signature import Tensor, buffers_of, convert, is_tensor, named_leaves
-from jaxmx.jax_private import is_outside_transformations
+from jaxmx.exports.tensors import Tensor, buffers_of, convert, is_tensor, named_leaves
+from jaxmx.jax_private.tracing import is_outside_transformations
 from jaxmx.lowering.iree import linking
 from jaxmx.lowering.iree.program import is_key
-from jaxmx.runtime.device import vm_instance
-from jaxmx.runtime.devices import choose_target, device_for
+from jaxmx.runtime.choosing import choose_target, device_for
 from jaxmx.runtime.executable import Module
+from jaxmx.runtime.interface import vm_instance
 from jaxmx.runtime.stages import flat_function
 from jaxmx.targets import CUDA_TARGETS, Target, target_name
 from jaxmx.tensor import is_mx

@@ -9,7 +9,7 @@ from typing import Any
 from jaxmx.checkpoints.entries import check_header_size, check_tensor_count, quoted
 from jaxmx.errors import JaxmxError, JaxmxValueError
 from jaxmx.exports import structure
-from jaxmx.exports.signature import Tensor, buffers_of, spell
+from jaxmx.exports.tensors import Tensor, buffers_of, spell
 from jaxmx.targets import CPU_LEVELS, TARGETS, Target
 
 FORMAT = "jaxmx-export"

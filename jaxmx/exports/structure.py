@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxmx.errors import JaxmxValueError
-from jaxmx.exports.signature import is_tensor
+from jaxmx.exports.tensors import is_tensor
 
 MAX_DEPTH = 64
 Builder = Callable[[Iterator[Any]], Any]

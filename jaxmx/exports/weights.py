@@ -12,7 +12,7 @@ from jaxmx.checkpoints.buffers import as_bytes
 from jaxmx.checkpoints.entries import quoted
 from jaxmx.errors import JaxmxTypeError
 from jaxmx.exports.archive import Parameter
-from jaxmx.exports.signature import (
+from jaxmx.exports.tensors import (
     Tensor,
     abstract,
     convert,

@@ -13,8 +13,8 @@ from jaxmx.exports import manifest, structure
 from jaxmx.exports.archive import archive_chunks
 from jaxmx.exports.manifest import Entry, Manifest, Needs
 from jaxmx.exports.modules import compile_linked
-from jaxmx.exports.signature import Tensor, abstract, is_tensor, named_leaves
 from jaxmx.exports.staging import check_replaceable, new_folder, write_file
+from jaxmx.exports.tensors import Tensor, abstract, is_tensor, named_leaves
 from jaxmx.exports.weights import Weights
 from jaxmx.lowering.iree import linking
 from jaxmx.lowering.iree.program import Program

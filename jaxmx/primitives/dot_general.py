@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching
 
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import FORMATS, Format
-from jaxmx.jax_private import vary_alike
+from jaxmx.jax_private.varying import vary_alike
 from jaxmx.primitives.common import (
     as_f32,
     as_floats,

@@ -13,7 +13,7 @@ from jaxmx import codec
 from jaxmx.array_codec import OPS
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import E4M3, Format, get_format, get_scale_rule
-from jaxmx.jax_private import vary_alike
+from jaxmx.jax_private.varying import vary_alike
 from jaxmx.primitives.common import (
     as_f32,
     as_floats,

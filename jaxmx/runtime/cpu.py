@@ -13,9 +13,9 @@ import iree.runtime as rt
 import jax
 import numpy as np
 
-from jaxmx import jax_private
 from jaxmx.errors import JaxmxValueError
-from jaxmx.runtime.device import Slot, abandon, deleted_error
+from jaxmx.jax_private import host_arrays
+from jaxmx.runtime.interface import Slot, abandon, deleted_error
 from jaxmx.runtime.sharded import refuse_sharded
 
 ALIGNMENT = 64  # IREE assumes it of every argument
@@ -93,7 +93,7 @@ class CpuDevice:
         self._serial = rt.get_device("local-sync")
         self._allocator = self._serial.allocator
         self._residents: dict[int, _Resident] = {}
-        self._wrap = jax_private.HostArrayWrapper()
+        self._wrap = host_arrays.HostArrayWrapper()
         self._jax_has_only_cpus = jax.default_backend() == "cpu"
         self._threaded: dict[int, rt.HalDevice] = {}  # by process: threads do not survive a fork
 
@@ -115,7 +115,7 @@ class CpuDevice:
             elif type(value) is _Storage:
                 push(value.ref)
             # With x64 off, a 64-bit array is narrowed in each call.
-            elif type(value) is jax_private.ConcreteArray and value.dtype == slot.dtype:
+            elif type(value) is host_arrays.ConcreteArray and value.dtype == slot.dtype:
                 push(self._admit(value, slot).ref)
             elif _can_lend(value, slot):
                 push(self._lend(value.ctypes.data, slot))
@@ -134,7 +134,7 @@ class CpuDevice:
             refuse_sharded(array)
             raise
         is_here = self._jax_has_only_cpus or array.device.platform == "cpu"  # type: ignore[union-attr]
-        if is_here and address and address % ALIGNMENT == 0 and jax_private.is_row_major(array):
+        if is_here and address and address % ALIGNMENT == 0 and host_arrays.is_row_major(array):
             return self._remember(array, slot, self._lend(address, slot), None, None)
         storage = self._copy(array, slot)
         return self._remember(array, slot, storage.ref, storage, None)
@@ -161,7 +161,7 @@ class CpuDevice:
         return _Storage(values, self._lend(values.ctypes.data, slot))
 
     def take(self, value: Any, slot: Slot) -> _Storage:
-        if type(value) is not jax_private.ConcreteArray:
+        if type(value) is not host_arrays.ConcreteArray:
             return self._copy(value, slot)
         if value.is_deleted():
             raise deleted_error(slot)
@@ -176,7 +176,7 @@ class CpuDevice:
         if storage is None:  # another thread has just taken it
             raise deleted_error(slot)
         value.delete()
-        jax_private.release_host_arrays()
+        host_arrays.release_host_arrays()
         # If XLA still holds it, the user has a NumPy view of it, or a reader is running.
         return storage if resident.held_by_xla() is None else self._copy(storage.values, slot)
 

@@ -12,12 +12,12 @@ import iree.runtime as rt
 import jax
 import numpy as np
 
-from jaxmx import jax_private
 from jaxmx.errors import DeviceError, DeviceMemoryError
+from jaxmx.jax_private import host_arrays
 from jaxmx.runtime.cpu import aligned_copy
 from jaxmx.runtime.cuda_array import CudaArray
 from jaxmx.runtime.cuda_cards import Card, Context, NoGpuError, choose_card
-from jaxmx.runtime.device import Slot, deleted_error
+from jaxmx.runtime.interface import Slot, deleted_error
 from jaxmx.runtime.sharded import refuse_sharded
 
 # Pinning host memory is slow, so reads up to this size share one buffer.
@@ -40,7 +40,7 @@ class CudaDevice:
         self._staging_lock = threading.Lock()
         # By id: each jax.Array that has a copy here, for as long as it lives.
         self._residents: dict[int, tuple[weakref.ref[Any], rt.HalBufferView]] = {}
-        self._wrap = jax_private.HostArrayWrapper()
+        self._wrap = host_arrays.HostArrayWrapper()
 
     def hal(self, work: float) -> rt.HalDevice:
         self._context.make_current()

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmx import jax_private
-from jaxmx.runtime.device import Slot, deleted_error
+from jaxmx.jax_private import array_types, host_arrays
+from jaxmx.runtime.interface import Slot, deleted_error
 
 _BINARY = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
 _REFLECTED = " ".join(f"r{name}" for name in _BINARY.split())
@@ -50,7 +50,7 @@ class CudaArray:
     def __getattr__(self, name: str) -> Any:
         # Code that only asks where an array is must not cause a copy.
         if name.startswith(("_", "sharding", "copy_to_host")) or not hasattr(
-            jax_private.ConcreteArray, name
+            host_arrays.ConcreteArray, name
         ):
             raise AttributeError(f"a CudaArray has no attribute {name!r}")
         return getattr(self.__jax_array__(), name)
@@ -85,4 +85,4 @@ def _on_host(name: str) -> Callable[..., Any]:
 
 for _name in f"{_BINARY} {_REFLECTED} {_OTHERS} {_CONVERSIONS}".split():
     setattr(CudaArray, f"__{_name}__", _on_host(f"__{_name}__"))
-jax_private.accept_as_array(CudaArray)
+array_types.accept_as_array(CudaArray)

@@ -12,7 +12,7 @@ import jax
 
 from jaxmx.errors import DeviceError, DeviceMemoryError
 from jaxmx.lowering.iree.donation import Alias
-from jaxmx.runtime.device import Device, Slot, abandon, vm_instance
+from jaxmx.runtime.interface import Device, Slot, abandon, vm_instance
 from jaxmx.runtime.waiting import without_preempting
 
 # IREE puts a call's results in one allocation, which a kept loss should not hold on to.

@@ -9,8 +9,7 @@ from jaxmx.formats import FORMATS, Format
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.primitives.matmul import matmul
 from jaxmx.primitives.quantize import quantize
-from jaxmx.runtime import reference
-from jaxmx.runtime.jit import jit
+from jaxmx.runtime import jit, reference
 from jaxmx.tensor import MXTensor
 
 KINDS = ("bf16", *FORMATS)

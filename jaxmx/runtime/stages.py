@@ -11,9 +11,9 @@ from jaxmx.literals import rewrite_mlir
 from jaxmx.lowering.iree.compiling import compile_module, extract_ptx
 from jaxmx.lowering.iree.donation import Alias
 from jaxmx.lowering.iree.program import Program, as_buffer, is_key, key_implementation
-from jaxmx.runtime.device import Slot
-from jaxmx.runtime.devices import device_for
+from jaxmx.runtime.choosing import device_for
 from jaxmx.runtime.executable import Executable, Module
+from jaxmx.runtime.interface import Slot
 from jaxmx.targets import Target
 
 Run = Callable[[list[Any]], Any]

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as numpy_strategies
 
 import jaxmx
 from jaxmx.cli import arrays
-from jaxmx.exports.signature import TYPE_NAMES
+from jaxmx.exports.tensors import TYPE_NAMES
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -14,7 +14,7 @@ from jax.experimental.layout import Format, Layout
 
 import jaxmx
 from jaxmx.runtime.cpu import aligned_copy, cpu_device
-from jaxmx.runtime.device import Slot
+from jaxmx.runtime.interface import Slot
 
 X = np.random.default_rng(0).integers(-3, 4, (64, 64)).astype(np.float32)
 add_one = jaxmx.jit(lambda x: x + 1)

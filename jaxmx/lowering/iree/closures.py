@@ -14,6 +14,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxmx import jaxprs
+from jaxmx.jax_private.versions import scan_counts
 
 # A closed-over NumPy array up to this size is part of the program, as a number is.
 LARGEST_CONSTANT_BYTES = 256
@@ -82,7 +83,7 @@ class _Lifter:
         return results if primitive.multiple_results else [results]
 
     def _scan(self, equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        params, (constants, carried) = equation.params, jaxprs.scan_counts(equation)
+        params, (constants, carried) = equation.params, scan_counts(equation)
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             results = self.run(params["jaxpr"], inputs[:constants] + carry + slices)

@@ -2,14 +2,11 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmx import jaxprs
@@ -19,9 +16,6 @@ from jaxmx.lowering.iree.closures import is_buffer, lift_closures
 from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.iree.workarounds import lower_for_iree, placement, refusals
 from jaxmx.primitives.canonicalize import canonicalize_jaxpr
-
-# JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
-source_info_util.register_exclusion(f"{Path(jaxprs.__file__).parent}{os.sep}")
 
 
 def is_key(value: Any) -> bool:

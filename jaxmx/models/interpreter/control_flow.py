@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmx import jaxprs
+from jaxmx.jax_private.versions import scan_counts
 from jaxmx.models.interpreter.contraction import as_numbers
 from jaxmx.models.interpreter.evaluation import Interpreter, rule_for
 from jaxmx.models.interpreter.packed import Packed, is_packed
@@ -99,7 +100,7 @@ def _settled(run: Interpreter, body: Any, first: int, carry: Sequence[Any]) -> l
 @rule_for("scan")
 def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     params, body = equation.params, equation.params["jaxpr"]
-    constants, carried = jaxprs.scan_counts(equation)
+    constants, carried = scan_counts(equation)
     end = constants + carried
     sources = in_loop(body, sources, slice(constants, end))
     stacks = [

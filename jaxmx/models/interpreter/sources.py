@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxmx.jaxprs import scan_counts
+from jaxmx.jax_private.versions import scan_counts
 
 DOTS = frozenset({"dot_general", "ragged_dot_general", "mx_dot_general"})
 CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr", "remat2", "shard_map"})

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxmx import jax_private
+from jaxmx.jax_private import lowering_rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +70,11 @@ def lower_for_iree(traced: jax.stages.Traced) -> jax.stages.Lowered:
     # The CPU's own rules call into XLA's runtime, or keep as a loop what should fuse.
     rules = {
         primitive: _lowering_rule(primitive)
-        for primitive, is_special in jax_private.lowered_primitives().items()
+        for primitive, is_special in lowering_rules.lowered_primitives().items()
         if is_special or primitive.name in _WORKAROUNDS
     }
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return jax_private.lower_with_rules(traced, rules)
+        return lowering_rules.lower_with_rules(traced, rules)
 
 
 def _lowering_rule(primitive: Primitive) -> Rule:
@@ -84,7 +84,7 @@ def _lowering_rule(primitive: Primitive) -> Rule:
             if applies(op):
                 with jax.enable_x64(x64 or jax.enable_x64.value):
                     return _lower_through(rule, op)(context, *values)
-        return jax_private.generic_lowering(primitive)(context, *values, **params)
+        return lowering_rules.generic_lowering(primitive)(context, *values, **params)
 
     return lower
 
@@ -99,7 +99,7 @@ def _stock_results(*avals: Any, inner: Primitive, params: Any) -> Any:
 
 
 def _lower_stock(context: Any, *values: Any, inner: Primitive, params: Any) -> Any:
-    rule = jax_private.generic_lowering(inner)
+    rule = lowering_rules.generic_lowering(inner)
     return rule(context.replace(primitive=inner), *values, **dict(params))
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,30 +11,11 @@ import jax.numpy as jnp
 
 from jaxmx import jaxprs
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
-from jaxmx.jax_private import is_outside_transformations
+from jaxmx.jax_private.tracing import is_outside_transformations
 from jaxmx.lowering.iree.program import Program
-from jaxmx.runtime import signatures
-from jaxmx.targets import target_name
+from jaxmx.runtime import arguments
 
 MOST_SIGNATURES = 256  # for each function; the disk cache still has those that are dropped
-
-
-def jit(
-    f: Callable[..., Any] | None = None,
-    target: str = "auto",
-    static_argnums: int | Iterable[int] = (),
-    static_argnames: str | Iterable[str] = (),
-    donate_argnums: int | Iterable[int] = (),
-    kernels: bool = True,
-) -> Any:
-    """As `jax.jit`, but compiled by IREE, with generated kernels for jaxmx's primitives.
-
-    `target` is auto, cpu, sm_80, sm_86 or sm_89. With `kernels=False`, IREE compiles the portable
-    StableHLO instead. Leaves that are neither arrays nor numbers are static.
-    """
-    target = target_name(target, also=("auto",))
-    options = (target, static_argnums, static_argnames, donate_argnums, kernels)
-    return (lambda f: Jitted(f, *options)) if f is None else Jitted(f, *options)
 
 
 class Jitted:
@@ -53,8 +34,8 @@ class Jitted:
             raise JaxmxTypeError(f"jaxmx.jit needs a function, not {function!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._target, self._kernels = function, target, kernels
-        self._static = signatures.Selection(function, "static", static_argnums, static_argnames)
-        self._donated = signatures.Selection(function, "donate", donate_argnums, ())
+        self._static = arguments.Selection(function, "static", static_argnums, static_argnames)
+        self._donated = arguments.Selection(function, "donate", donate_argnums, ())
         if both := self._static.numbers & self._donated.numbers:
             raise JaxmxValueError(f"arguments {sorted(both)} cannot be both static and donated")
         self._options = (target, static_argnums, static_argnames, donate_argnums, kernels)
@@ -87,18 +68,18 @@ class Jitted:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trace and lower for these arrays or ShapeDtypeStructs. This needs no device."""
-        from jaxmx.runtime.devices import choose_target
+        from jaxmx.runtime.choosing import choose_target
         from jaxmx.runtime.stages import Lowered
 
         expected, _ = self._flatten(args, kwargs)
         args, kwargs = self._static.wrap(args, kwargs)
         donated = self._donated.leaf_numbers(args, kwargs)
-        args, kwargs = jax.tree.map(signatures.abstract, (args, kwargs))
+        args, kwargs = jax.tree.map(arguments.abstract, (args, kwargs))
         closed, _, rebuild = jaxprs.trace(self._call_unwrapped, args, kwargs)
 
         def flatten(args: Any, kwargs: Any) -> list[Any]:
             signature, leaves = self._flatten(args, kwargs)
-            signatures.check_same(signature, expected)
+            arguments.check_same(signature, expected)
             return leaves
 
         program = Program.from_jaxpr(closed, donated)
@@ -106,10 +87,10 @@ class Jitted:
 
     def _flatten(self, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
         static = self._static
-        return signatures.flatten(static.wrap(args, kwargs) if static.any else (args, kwargs))
+        return arguments.flatten(static.wrap(args, kwargs) if static.any else (args, kwargs))
 
     def _compile(self, signature: Any, args: Any, kwargs: Any) -> Callable[[list[Any]], Any]:
-        signatures.check_hashable(signature)
+        arguments.check_hashable(signature)
         with self._compiling:
             if signature not in self._runs:
                 run = self.lower(*args, **kwargs).compile()._run
@@ -124,7 +105,7 @@ class Jitted:
         return self._call_unwrapped(*args, **kwargs)
 
     def _call_unwrapped(self, /, *args: Any, **kwargs: Any) -> Any:
-        unwrap = signatures.unwrap
+        unwrap = arguments.unwrap
         return self._function(*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
 
 

@@ -2,7 +2,7 @@
 
 from jaxmx.runtime import cuda
 from jaxmx.runtime.cpu import cpu_device
-from jaxmx.runtime.device import Device
+from jaxmx.runtime.interface import Device
 from jaxmx.targets import Target, check_runs_here, get_target, target_name
 
 

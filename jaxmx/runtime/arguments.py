@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxmx import jaxprs
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
-from jaxmx.jax_private import ConcreteArray, trace_context
+from jaxmx.jax_private.host_arrays import ConcreteArray
+from jaxmx.jax_private.tracing import trace_context
 from jaxmx.runtime.sharded import refuse_sharded
 
 
