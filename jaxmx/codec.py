@@ -260,6 +260,10 @@ def _with_e4m3_scale(
     smallest_normal_code = 1 << E4M3.mantissa_bits
     wanted = divide(ops, divide(ops, amax, largest), tensor_scale)
     scale = ops.maximum(encode(ops, E4M3, wanted), smallest_normal_code)
+    if rule == "rceil" and noise is not None:
+        # Under a scale that was rounded down, the largest elements would clip, which is a bias.
+        is_low = ops.to_bits(decode(ops, E4M3, scale)) < wanted
+        scale = ops.minimum(ops.where(is_low, scale + 1, scale), E4M3.max_code)
     inverse = divide(ops, one, tensor_scale)
 
     def codes_under(scale: Value, noise: Value = None) -> Value:

@@ -104,5 +104,6 @@ def get_scale_rule(name: str | None, format: Format) -> str:
         raise JaxmxValueError(
             f"unknown scale rule {name!r}; the rules are {', '.join(SCALE_RULES)}"
         )
-    # An E4M3 scale is rounded to nearest, so the power-of-two rules all mean the same there.
-    return "floor" if format.scale == "e4m3" and name.lower() != "mse" else name.lower()
+    rule = name.lower()
+    # An E4M3 scale is no power of two, so there the rules differ only in whether they may clip.
+    return {"even": "floor", "ceil": "rceil"}.get(rule, rule) if format.scale == "e4m3" else rule

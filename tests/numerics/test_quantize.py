@@ -117,6 +117,20 @@ def test_stochastic_rounding_is_unbiased_and_the_same_on_every_path(run, normal)
         assert (abs(found.mean(0) - exact) <= 4.5 * deviation + (high - low) / rows).all()
 
 
+def test_stochastic_rounding_under_rceil_never_clips(run, normal):
+    """So its mean is the input, whatever a block's largest value is."""
+    row, key = normal(32), jax.random.key(0)
+    x = row * np.exp2(np.linspace(-3, 0, 1024, dtype=np.float32))[:, None]
+    for t in run(stochastic, x, key):
+        _, scales, format, factor = reference.parts(t)
+        unit = reference.scale_values(scales, format) * factor[:, None]
+        amax = abs(reference.in_blocks(x, format)).max(-1)
+        reach = SPECS[format].largest * unit / amax
+        assert (reach >= 1 - 1e-6).all() and (reach <= (1.125 if format == "nvfp4" else 2)).all()
+        misses = reference.values(t) - x
+        assert (abs(misses.mean(0)) <= 4.5 * misses.std(0) / np.sqrt(len(x))).all()
+
+
 def test_the_key_decides_the_rounding(normal):
     x = normal(4, 32)
     keys = (jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(1))
