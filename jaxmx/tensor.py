@@ -5,7 +5,7 @@ import json
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from jax.sharding import PartitionSpec
 from jaxmx import array_codec, packing
 from jaxmx.errors import JaxmxIndexError, JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import FORMATS, get_format
+
+_STATIC = {"static": True}
+_LEAF_DTYPES = (np.dtype(np.uint8), np.dtype(np.uint8), np.dtype(np.uint32))
 
 
 def normalize_axis(axis: Any, shape: Sequence[int], operand: str) -> int:
@@ -37,7 +40,7 @@ class MXTensor:
     The three leaves share their leading axes, the rows: the logical axes in order, less the block
     axis. That one comes last in `codes` (uint8, packed) and `scales` (uint8, one a block), and
     ends in `padding` zero elements that never show. `factor_bits` holds each row's f32 factor as
-    uint32, so that no optimizer and no cast of a tree can change it. The shape derives from the
+    uint32, so that a filter for float leaves passes the whole tensor by. The shape derives from the
     leaves, so JAX may add or remove leading axes. `dtype_name` is the type that `autocast` shows
     to a model in the tensor's place; it changes no value.
     """
@@ -45,13 +48,36 @@ class MXTensor:
     codes: Any
     scales: Any
     factor_bits: Any
-    format: str
-    axis_from_end: int = -1
-    padding: int = 0
-    dtype_name: str = "float32"
+    format: str = dataclasses.field(metadata=_STATIC)
+    axis_from_end: int = dataclasses.field(default=-1, metadata=_STATIC)
+    padding: int = dataclasses.field(default=0, metadata=_STATIC)
+    dtype_name: str = dataclasses.field(default="float32", metadata=_STATIC)
 
     # Makes NumPy leave `array @ tensor` to __rmatmul__.
     __array_ufunc__ = None
+
+    def __post_init__(self) -> None:
+        """Refuse a tree map that took the leaves for numbers.
+
+        This cannot wait until the tensor is used: an optimizer casts its results back to bytes.
+        """
+        leaves = (self.codes, self.scales, self.factor_bits)
+        for leaf, dtype in zip(leaves, _LEAF_DTYPES, strict=True):
+            found = getattr(leaf, "dtype", dtype)
+            if found is not dtype and found != dtype and _holds_numbers(leaf) and self._is_whole():
+                raise JaxmxTypeError(
+                    f"a packed {self.format} weight holds bits, not numbers, but a tree map turned "
+                    f"its {dtype} leaf into {found}, as an optimizer step or a cast does; keep "
+                    "packed weights out of that tree, or skip them with "
+                    "is_leaf=lambda x: isinstance(x, jaxmx.MXTensor)"
+                )
+
+    def _is_whole(self) -> bool:
+        """Whether the leaves have a tensor's shapes, unlike a tree of their norms or sizes."""
+        codes: Any = getattr(self.codes, "shape", ())
+        scales: Any = getattr(self.scales, "shape", ())
+        block_bytes = FORMATS[self.format].block_bytes
+        return bool(scales) and codes == (*scales[:-1], scales[-1] * block_bytes)
 
     @classmethod
     def from_parts(cls, elements: Any, scales: Any, format: str, factor: Any = None) -> "MXTensor":
@@ -89,6 +115,8 @@ class MXTensor:
     @property
     def factor(self) -> jax.Array:
         """Each row's f32 multiplier."""
+        if self.factor_bits.dtype == jax.dtypes.float0:
+            _refuse_derivative()
         return jax.lax.bitcast_convert_type(self.factor_bits, jnp.float32)
 
     @property
@@ -190,11 +218,7 @@ class MXTensor:
         return f"MXTensor({self.format}, shape={self.shape}, axis={self.axis})"
 
 
-jax.tree_util.register_dataclass(
-    MXTensor,
-    ["codes", "scales", "factor_bits"],
-    ["format", "axis_from_end", "padding", "dtype_name"],
-)
+jax.tree_util.register_dataclass(MXTensor)
 jax.export.register_pytree_node_serialization(
     MXTensor,
     serialized_name=f"jaxmx.MXTensor.v{packing.PACKING_VERSION}",
@@ -216,6 +240,13 @@ def _matmul(a: Any, b: Any) -> jax.Array:
     return matmul(a, b)
 
 
+def _holds_numbers(leaf: Any) -> bool:
+    """Masks, float0 cotangents, PRNG keys and bare shapes do not."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(
+        leaf.dtype, jnp.number
+    )
+
+
 def _as_bytes(values: Any, name: str) -> Any:
     """Check for bytes. Concrete values come back in NumPy, where they can be inspected."""
     if not isinstance(values, jax.core.Tracer):
@@ -225,9 +256,27 @@ def _as_bytes(values: Any, name: str) -> Any:
     return values
 
 
+def _refuse_derivative(*args: Any) -> NoReturn:
+    raise JaxmxTypeError(
+        "an MXTensor has no derivative in its factor; multiply the result instead, as in "
+        "(x @ t) * factor, or use jax.lax.stop_gradient on the factor"
+    )
+
+
+@jax.custom_jvp
+def _without_derivative(factor: jax.Array) -> jax.Array:
+    """Reading a float's bits would otherwise give a derivative of zero."""
+    return factor
+
+
+_without_derivative.defjvp(_refuse_derivative)
+
+
 def _factor_bits(factor: Any, rows: tuple[int, ...]) -> Any:
-    xp: Any = jnp if isinstance(factor, jax.core.Tracer) else np
+    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(factor)) else np
     factor = xp.asarray(1 if factor is None else factor).astype(np.float32)
+    if xp is jnp:
+        factor = _without_derivative(factor)
     try:
         return xp.broadcast_to(factor, rows).copy().view(np.uint32)
     except ValueError:

@@ -129,6 +129,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: _decode(arguments[1], item, f"{where}/{key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        if kind is Tensor:
+            value = {"dtype": "float32"} | value  # older manifests lack it
         fields = dataclasses.fields(kind)
         return kind(*(_decode(f.type, value.get(f.name), f"{where}/{f.name}") for f in fields))
     raise JaxmxValueError(f"{quoted(where)} is missing, or is of the wrong type")

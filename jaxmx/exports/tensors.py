@@ -41,6 +41,8 @@ class Tensor:
     shape: tuple[int, ...]
     type: str  # a dtype, a format or key<impl>
     axis: int = -1  # of a format's blocks, counted from the end
+    # What a format stands for. It changes no buffer, so an argument may differ in it.
+    dtype: str = dataclasses.field(default="float32", compare=False)
 
     def __post_init__(self) -> None:
         if not any(self.type in known for known in (TYPE_NAMES, FORMATS, _KEY_TYPES)):
@@ -54,11 +56,13 @@ class Tensor:
             raise JaxmxValueError(f"{quoted(self.name)} has an impossible shape")
         if self.type in FORMATS and not -len(self.shape) <= self.axis < 0:
             raise JaxmxValueError(f"{quoted(self.name)} has an impossible block axis")
+        if self.dtype not in TYPE_NAMES or not jnp.issubdtype(self.dtype, jnp.floating):
+            raise JaxmxValueError(f"{quoted(self.name)} cannot stand for {quoted(self.dtype)}")
 
     @classmethod
     def of(cls, name: str, value: Any) -> "Tensor":
         if is_mx(value):
-            return cls(name, value.shape, value.format, value.axis)
+            return cls(name, value.shape, value.format, value.axis, value.dtype.name)
         value = abstract(value)
         type = f"key<{key_implementation(value)}>" if is_key(value) else value.dtype.name
         return cls(name, value.shape, type)
@@ -81,7 +85,7 @@ class Tensor:
         if self.type in FORMATS:
             padding = -self.shape[self.axis] % FORMATS[self.type].block
             codes, scales, factor_bits = next(buffers), next(buffers), next(buffers)
-            return MXTensor(codes, scales, factor_bits, self.type, self.axis, padding)
+            return MXTensor(codes, scales, factor_bits, self.type, self.axis, padding, self.dtype)
         if self.type in _KEY_TYPES:
             return jax.random.wrap_key_data(jnp.asarray(next(buffers)), impl=_KEY_TYPES[self.type])
         return next(buffers)

@@ -95,9 +95,25 @@ def as_f32(x: Any, name: str) -> jax.Array:
 
 
 def from_f32(x: jax.Array, dtype: Any) -> jax.Array:
-    """Convert, such that a later convert back to f32 cannot undo the rounding."""
-    result = x.astype(dtype)
+    """Convert, such that a later convert back to f32 cannot undo the rounding.
+
+    bf16 and the MX formats round f16's largest values up to 2**16, which must stay finite here.
+    """
+    result = saturate(x, dtype, octaves=0).astype(dtype)
     return result if result.dtype.itemsize >= 4 else jax.lax.optimization_barrier(result)
+
+
+def saturate(x: jax.Array, dtype: Any, *, octaves: int) -> jax.Array:
+    """Hold f32 values to `dtype`'s largest, up to `octaves` past the power of two above it.
+
+    Larger values are left to overflow. The derivative stays 1.
+    """
+    limits = jnp.finfo(dtype)
+    if limits.maxexp >= np.finfo(np.float32).maxexp:
+        return x
+    largest, values = float(limits.max), jax.lax.stop_gradient(x)
+    excess = values - jnp.clip(values, -largest, largest)
+    return x - jnp.where(abs(values) <= 2.0 ** (limits.maxexp + octaves), excess, 0)
 
 
 def check_mx(t: Any, name: str) -> None:

@@ -8,7 +8,14 @@ from jax.core import ShapedArray
 
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import FORMATS, Format
-from jaxmx.primitives.common import batch_as_rows, check_mx, from_f32, new_primitive, result_aval
+from jaxmx.primitives.common import (
+    batch_as_rows,
+    check_mx,
+    from_f32,
+    new_primitive,
+    result_aval,
+    saturate,
+)
 from jaxmx.tensor import MXTensor
 
 dequantize_p = new_primitive("dequantize")
@@ -42,7 +49,9 @@ def dequantize(t: MXTensor, dtype: Any = jnp.float32) -> jax.Array:
     check_mx(t, "t")
     if not jnp.issubdtype(dtype, jnp.floating):
         raise JaxmxTypeError(f"dtype must be a float type, not {jnp.dtype(dtype)}")
-    values = dequantize_p.bind(
-        t.codes, t.scales, t.factor_bits, format=FORMATS[t.format], padding=t.padding
-    )
+    format = FORMATS[t.format]
+    values = dequantize_p.bind(t.codes, t.scales, t.factor_bits, format=format, padding=t.padding)
+    if format.scale != "e8m0" or t.dtype == dtype:
+        # Where a scale or a fitted factor is no power of two, rounding up can pass the next one.
+        values = saturate(values, dtype, octaves=1)
     return from_f32(values if t.axis == -1 else jnp.moveaxis(values, -1, t.axis), dtype)

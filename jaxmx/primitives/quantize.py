@@ -22,6 +22,7 @@ from jaxmx.primitives.common import (
     from_f32,
     new_primitive,
     result_aval,
+    saturate,
 )
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.tensor import MXTensor, normalize_axis
@@ -92,6 +93,7 @@ def fake_quantize(
     if isinstance(tensor_scale, jax.Array):
         tensor_scale = lax.stop_gradient(tensor_scale)
     rounded = dequantize(quantize(lax.stop_gradient(x), format, axis, scale, key, tensor_scale))
+    rounded = saturate(rounded, x.dtype, octaves=1)
     # Under shard_map, a key can make the result vary where x does not.
     passed = _straight_through(*vary_alike(x.astype(jnp.float32), rounded))
     return from_f32(passed, dtype or x.dtype)

@@ -148,9 +148,7 @@ def test_it_is_never_silently_an_array(convert):
         convert(T)
 
 
-@pytest.mark.parametrize(
-    "change", [lambda x: x[..., :1], lambda x: x.astype(jnp.bfloat16), lambda x: x.T]
-)
+@pytest.mark.parametrize("change", [lambda x: x[..., :1], lambda x: x > 0, lambda x: x.T])
 def test_leaves_that_do_not_belong_together_are_refused(change):
     broken = jax.tree.map(change, T)
     for use in (jaxmx.dequantize, lambda t: jaxmx.fold_scale(t, 2)):

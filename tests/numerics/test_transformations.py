@@ -11,6 +11,8 @@ from jaxmx import dequantize, fold_scale, matmul, quantize
 from tests import reference
 from tests.reference import assert_dot
 
+BYTES = np.ones((2, 1), np.uint8)
+
 
 def test_backward_dots_are_the_same_dot(run, normal):
     def f(x, w, t, g):
@@ -87,6 +89,8 @@ def forward(f):
         (lambda a: quantize(jnp.full(32, a), "mxfp4"), "fake_quantize"),
         (lambda a: quantize(np.ones(32), "nvfp4", tensor_scale=a), "fake_quantize"),
         (lambda a: fold_scale(quantize(np.ones(32), "mxfp4"), a), r"dequantize\(t\) \* alpha"),
+        (lambda a: jaxmx.MXTensor.from_parts(BYTES, BYTES, "mxfp4", a), "in its factor"),
+        (lambda a: jaxmx.MXTensor.from_parts(BYTES, BYTES, "nvfp4", [a, 1.0]), "in its factor"),
     ],
 )
 def test_a_missing_derivative_is_an_error_and_not_a_zero(differentiate, make, advice):
@@ -99,7 +103,12 @@ def test_stop_gradient_makes_them_constants():
         frozen = lax.stop_gradient(a)
         return a * dequantize(fold_scale(quantize(jnp.full(32, frozen), "mxfp4"), frozen)).sum()
 
+    def with_factor(a):
+        t = jaxmx.MXTensor.from_parts(2 * BYTES, 127 * BYTES, "mxfp4", lax.stop_gradient(a))
+        return a * dequantize(t).sum()
+
     assert jax.grad(f)(2.0) == 128
+    assert jax.grad(with_factor)(2.0) == jax.grad(jax.jit(with_factor))(2.0) == 4
 
 
 @pytest.mark.parametrize("format", ["mxfp6_e2m3", "nvfp4"])

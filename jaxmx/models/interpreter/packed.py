@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmx.formats import FORMATS
-from jaxmx.primitives.common import from_f32
+from jaxmx.primitives.common import from_f32, saturate
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.tensor import MXTensor
 
@@ -56,7 +56,7 @@ class Packed:
         return dequantize(self.tensor)
 
     def decode(self) -> jax.Array:
-        values = self.values().reshape(self.shape)
+        values = saturate(self.values(), self.tensor.dtype, octaves=1).reshape(self.shape)
         for dtype in self.casts:
             values = from_f32(values, dtype)
         return values

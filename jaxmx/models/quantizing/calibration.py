@@ -21,6 +21,14 @@ from jaxmx.models.interpreter.packed import Packed
 from jaxmx.tensor import MXTensor
 
 
+class _ExactTensor(MXTensor):
+    def __post_init__(self) -> None:
+        """Its leaves are meant to be numbers."""
+
+
+jax.tree_util.register_dataclass(_ExactTensor)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe(Packed):
@@ -79,7 +87,7 @@ class Calibration:
     def _probe(self, weight: jax.Array, name: str, format: Format, axis: int) -> Probe:
         blocks = array_codec.in_blocks(jnp.moveaxis(weight, axis, -1).astype(jnp.float32), format)
         rows = blocks.shape[:-2]
-        tensor = MXTensor(
+        tensor = _ExactTensor(
             blocks.reshape(*rows, -1),
             jnp.arange(math.prod(blocks.shape[:-1]), dtype=jnp.int32).reshape(*rows, -1),
             jnp.full(rows, np.float32(1).view(np.uint32)),
