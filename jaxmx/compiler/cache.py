@@ -3,32 +3,29 @@
 import contextlib
 import hashlib
 import os
-import time
 import warnings
 from pathlib import Path
 
 import platformdirs
 
-from jaxmx.errors import JaxmxOSError, JaxmxValueError
-from jaxmx.files import replacing
+from jaxmx.errors import JaxmxError, JaxmxValueError
+from jaxmx.files import as_path, replacing
 
+DIRECTORY_VARIABLE = "JAXMX_CACHE_DIR"
 DEFAULT_LIMIT_MB = 1024
 _SUFFIX = ".jaxmx-module"
-# A half-written file this old was left by a process that was killed.
-_ABANDONED_SECONDS = 24 * 3600
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_directory() -> Path:
-    chosen = os.environ.get("JAXMX_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("jaxmx")
+    return as_path(os.environ.get(DIRECTORY_VARIABLE) or platformdirs.user_cache_dir("jaxmx"))
 
 
 def load(key: str) -> bytes | None:
-    path = cache_directory() / (key + _SUFFIX)
     try:
+        path = cache_directory() / (key + _SUFFIX)
         stored = path.read_bytes()
-    except OSError:
+    except (OSError, JaxmxValueError):
         return None
     digest, module = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     if digest != _digest(key, module):
@@ -41,13 +38,17 @@ def load(key: str) -> bytes | None:
 def store(key: str, module: bytes) -> None:
     limit = _limit_bytes()
     try:
-        with replacing(cache_directory() / (key + _SUFFIX)) as temporary:
+        # The digest catches what a loss of power would damage.
+        with replacing(cache_directory() / (key + _SUFFIX), durable=False) as temporary:
             temporary.write_bytes(_digest(key, module) + module)
-    except JaxmxOSError as error:
+    except JaxmxError as error:
+        # Without the entry's name, Python shows the warning only once.
         cause = getattr(error.__cause__, "strerror", error)
-        message = f"jaxmx cannot write its cache in {cache_directory()} ({cause})"
-        warnings.warn(f"{message}; set JAXMX_CACHE_DIR to keep compiled modules", stacklevel=1)
-    _evict(limit)
+        where = f" in {cache_directory()}" if isinstance(error, OSError) else ""
+        message = f"jaxmx cannot write its cache{where} ({cause})"
+        warnings.warn(f"{message}; set {DIRECTORY_VARIABLE} to keep compiled modules", stacklevel=1)
+    with contextlib.suppress(JaxmxValueError):
+        _evict(cache_directory(), limit)
 
 
 def _digest(key: str, module: bytes) -> bytes:
@@ -62,14 +63,10 @@ def _limit_bytes() -> float:
     raise JaxmxValueError(f"JAXMX_CACHE_MB must be a number of megabytes, not {text!r}")
 
 
-def _evict(limit: float) -> None:
+def _evict(folder: Path, limit: float) -> None:
     """Remove the least recently used modules until the rest fit."""
-    for path in cache_directory().glob("." + "[0-9a-f]" * 16 + ".partial"):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
     entries = []
-    for path in cache_directory().glob("*" + _SUFFIX):
+    for path in folder.glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):  # another process may be evicting too
             status = path.stat()
             entries.append((status.st_mtime_ns, status.st_size, path))

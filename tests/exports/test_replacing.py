@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmx
-from jaxmx.exports import staging
+from jaxmx.files import workspace
 from tests.exports.helpers import contents, refuses
 
 SIZE = 2**18
@@ -47,7 +47,7 @@ def previous(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_new_export_replaces_a_loaded_one(previous, can_exchange, monkeypatch):
     if not can_exchange:
-        monkeypatch.setattr(staging, "_exchange", lambda *folders: False)
+        monkeypatch.setattr(workspace, "_exchange", lambda *folders: False)
     old = jaxmx.load(previous)
     (previous / "sm_86.vmfb").write_bytes(b"from an earlier export")
     export(previous, 5)
@@ -73,7 +73,7 @@ def test_an_export_that_stops_half_way(previous, fate):
 
 
 def test_an_export_in_progress_is_not_cleared_up(previous):
-    with staging.new_folder(previous.with_name("other")) as folder:
+    with workspace.replacing_folder(previous.with_name("other")) as folder:
         (folder / "model.mlir").write_text("half way")
         export(previous, 5)
     assert contents(previous.with_name("other")) == {"model.mlir": b"half way"}
