@@ -1,16 +1,12 @@
 """Moving bytes between files and arrays, with no copy on the way."""
 
-import contextlib
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from jaxmx.errors import JaxmxValueError
-from jaxmx.files import replacing
 
 # XLA and IREE use host memory in place when it is aligned like this.
 _ALIGNMENT = 64
@@ -55,12 +51,3 @@ class Source:
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-@contextlib.contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once all of it is on the disk."""
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())

@@ -17,6 +17,8 @@ from jaxmx.checkpoints.entries import (
     check_scales_alone,
     check_whole_blocks,
     leaf_shapes,
+    or_refused,
+    refused,
 )
 from jaxmx.checkpoints.metadata import to_json
 from jaxmx.checkpoints.safetensors_file import DTYPE_NAMES, DTYPES, Slot
@@ -48,13 +50,16 @@ def take_layers(stored: dict[str, Entry]) -> list[Entry]:
         others = [name + suffix for suffix in _OTHER_SCHEMES if name + suffix in stored]
         if scales and not others and (format := _recognize(name, codes, scales)):
             del stored[codes.name], stored[scales.name]
-            layers.append(_join(name, format, codes, scales, stored))
+            layers.append(or_refused(name, _join, name, format, codes, scales, stored))
         elif name.rpartition(".")[2] == "weight" and (is_packed or scales or others):
             # Loading its bare codes under the weight's name would be a misreading.
-            raise codes.error(
+            refusal = codes.error(
                 f"({codes.type} {codes.shape}) is quantized, but is none of compressed-tensors' "
                 f"{', '.join(_SCHEMES)}; decompress it with the tool that wrote it"
             )
+            del stored[codes.name]
+            stored.pop(name, None)
+            layers.append(refused(name, refusal))
     return layers
 
 

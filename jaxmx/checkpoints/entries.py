@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 
-from jaxmx.errors import JaxmxValueError
+from jaxmx.errors import JaxmxError, JaxmxImportError, JaxmxValueError
 from jaxmx.formats import Format
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -40,7 +40,8 @@ class Encoded(NamedTuple):
 class Entry:
     """One tensor. `read` gives `Parts` if there is a `format`, and otherwise an array.
 
-    PRNG keys have a `key_impl`, and their shape and dtype are those of the key data.
+    PRNG keys have a `key_impl`, and their shape and dtype are those of the key data. A tensor that
+    jaxmx cannot load has only a name and a `refusal`, so that the rest of its file still loads.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Entry:
     axis: int = -1  # the block axis, counted from the end
     key_impl: str | None = None
     encoded: Encoded | None = None
+    refusal: JaxmxError | None = None
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_RANK:
@@ -80,6 +82,21 @@ class Entry:
 
     def error(self, problem: str) -> JaxmxValueError:
         return JaxmxValueError(f"tensor {quoted(self.name)} {problem}")
+
+
+def refused(name: str, refusal: JaxmxError) -> Entry:
+    def read() -> NoReturn:
+        raise refusal
+
+    return Entry(name, (), np.dtype(np.void), 0, read, refusal=refusal)
+
+
+def or_refused(name: str, describe: Callable[..., Entry], *args: Any) -> Entry:
+    """`describe(*args)`, or an entry that keeps its error for whoever asks for this tensor."""
+    try:
+        return describe(*args)
+    except (JaxmxValueError, JaxmxImportError) as error:
+        return refused(name, error)
 
 
 @functools.cache
@@ -119,6 +136,18 @@ def leaf_shapes(shape: tuple[int, ...], format: Format, axis: int) -> list[tuple
     rows = list(shape)
     blocks = format.blocks(rows.pop(axis))
     return [(*rows, blocks * format.block_bytes), (*rows, blocks), tuple(rows)]
+
+
+def check_parts(entry: Entry, parts: Parts) -> None:
+    """Mapping a function over a tree can leave an MXTensor with leaves that mean nothing."""
+    assert entry.format is not None
+    shapes = leaf_shapes(entry.shape, entry.format, entry.axis)
+    for name, part, shape, dtype in zip(Parts._fields, parts, shapes, (U8, U8, F32), strict=True):
+        if (part.shape, part.dtype) != (shape, dtype):
+            raise entry.error(
+                f"has {name} of {part.dtype} {part.shape}, where {entry.type} has {dtype} {shape}; "
+                "leave MXTensors out when you map a function over a tree"
+            )
 
 
 def check_whole_blocks(entry: Entry, block: int, layout: str) -> None:

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxmx.checkpoints import gguf_header
-from jaxmx.checkpoints.buffers import Source, aligned_copy, aligned_empty, as_bytes, new_file
+from jaxmx.checkpoints.buffers import Source, aligned_copy, aligned_empty, as_bytes
 from jaxmx.checkpoints.entries import (
     F32,
     U8,
@@ -24,6 +24,7 @@ from jaxmx.checkpoints.entries import (
     check_tensor_count,
     check_whole_blocks,
     leaf_shapes,
+    or_refused,
     quoted,
 )
 from jaxmx.checkpoints.gguf_header import TensorRecord
@@ -57,21 +58,17 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 def read(path: Path) -> tuple[dict[str, Entry], dict[str, Any], list[Path]]:
     """The tensors, metadata and paths of a file, or of all parts of the split model it is in."""
-    entries, metadata = _read_part(path)
+    entries, metadata = read_part(path)
     paths = [path]
-    count = metadata.get("split.count", 1)
-    if isinstance(count, int | np.integer) and count > 1:
-        stem = re.fullmatch(rf"(.*)-\d{{5}}-of-{count:05}\.gguf", path.name)
-        if stem is None:
-            raise JaxmxValueError(
-                f"it is one of {count} parts, which must be named NAME-00001-of-{count:05}.gguf "
-                "and so on"
-            )
+    if (count := part_count(metadata)) > 1:
+        stem, suffix = split_name(path, count)
+        if isinstance(total := metadata.get("split.tensors.count"), int | np.integer):
+            check_tensor_count(int(total))
         entries, paths = [], []
-        for number in range(1, int(count) + 1):
-            part = path.with_name(f"{stem[1]}-{number:05}-of-{count:05}.gguf")
+        for number in range(1, count + 1):
+            part = path.with_name(f"{stem}-{number:05}{suffix}")
             try:
-                part_entries, part_metadata = _read_part(part)
+                part_entries, part_metadata = read_part(part)
             except JaxmxValueError as error:
                 raise JaxmxValueError(f"part {quoted(part.name)}: {error}") from error
             entries += part_entries
@@ -82,11 +79,25 @@ def read(path: Path) -> tuple[dict[str, Entry], dict[str, Any], list[Path]]:
     return by_name(entries), metadata, paths
 
 
-def _read_part(path: Path) -> tuple[list[Entry], dict[str, Any]]:
+def part_count(metadata: Mapping[str, Any]) -> int:
+    count = metadata.get("split.count", 1)
+    return int(count) if isinstance(count, int | np.integer) else 1
+
+
+def split_name(path: Path, count: int) -> tuple[str, str]:
+    """What comes before and after the number in the name of one of `count` parts."""
+    if match := re.fullmatch(rf"(.*)-\d{{5}}(-of-{count:05}\.gguf)", path.name, re.I | re.S):
+        return match[1], match[2]
+    raise JaxmxValueError(
+        f"it is one of {count} parts, which must be named NAME-00001-of-{count:05}.gguf and so on"
+    )
+
+
+def read_part(path: Path) -> tuple[list[Entry], dict[str, Any]]:
     source = Source(path)
     with path.open("rb") as file:
         header = gguf_header.read(file)
-    entries = [_entry(source, header.data_start, record) for record in header.tensors]
+    entries = [or_refused(r.name, _entry, source, header.data_start, r) for r in header.tensors]
     end = 0
     placed = zip(header.tensors, entries, strict=True)
     for record, entry in sorted(placed, key=lambda pair: (pair[0].offset, pair[1].nbytes)):
@@ -192,7 +203,7 @@ def write(path: Path, entries: list[Entry], metadata: Mapping[str, Any]) -> None
         records.append(TensorRecord(entry.name, entry.shape, type, offset))
         offset += nbytes + -nbytes % alignment
     header = gguf_header.encode(metadata, records)
-    with new_file(path) as file:
+    with path.open("wb") as file:
         file.write(header)
         for entry in entries:
             written = file.write(as_bytes(_stored_data(entry)).data)

@@ -155,6 +155,10 @@ def encode(metadata: Mapping[str, Any], tensors: list[TensorRecord]) -> bytes:
         try:
             type = _type_of([value], _UINT32)
             pieces += _string(key), struct.pack("<I", type), _values([value], type)
+        except RecursionError:
+            raise JaxmxValueError(
+                f"metadata {quoted(key)} nests lists more than {MAX_NESTING} deep"
+            ) from None
         except (ArithmeticError, KeyError, TypeError, ValueError):
             raise JaxmxTypeError(
                 f"metadata {quoted(key)} must be a string, a number in range, or a list of one "

@@ -12,7 +12,7 @@ from jaxmx.errors import JaxmxTypeError
 def to_json(key: str, value: Any) -> str:
     try:
         return json.dumps(value, default=_plain)
-    except (TypeError, ValueError) as error:
+    except (RecursionError, TypeError, ValueError) as error:
         raise JaxmxTypeError(
             f"metadata {quoted(key)} must be made of strings, numbers, lists and dicts: {error}"
         ) from None

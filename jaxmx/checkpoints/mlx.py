@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxmx.checkpoints import bitstream
-from jaxmx.checkpoints.entries import F32, U8, Entry
+from jaxmx.checkpoints.entries import F32, U8, Entry, or_refused
 from jaxmx.formats import E2M1, E4M3, FORMATS
 
 # A file does not name its mode, but each has a different number of bytes to a scale.
@@ -17,28 +17,29 @@ def take_layers(stored: dict[str, Entry]) -> list[Entry]:
     layers = []
     for name in [name for name in stored if name.rpartition(".")[2] == "weight"]:
         prefix = name.removesuffix("weight")
-        if stored[name].type != "uint32" or f"{prefix}scales" not in stored:
-            continue
-        codes, scales = stored.pop(name), stored.pop(f"{prefix}scales")
-        if scales.dtype != U8 or f"{prefix}biases" in stored:
-            raise codes.error(
-                "is in MLX's affine mode, which no MX format holds exactly; dequantize it with "
-                "MLX first"
-            )
-        format = next((each for each in _MODES if bitstream.holds(codes, scales, each)), None)
-        if format is None:
-            raise codes.error(
-                f"of shape {codes.shape}, with scales of shape {scales.shape}, is none of MLX's "
-                "mxfp4, mxfp8 and nvfp4"
-            )
-        if f"{prefix}global_scale" in stored:
-            amax = stored.pop(f"{prefix}global_scale")
-            if format.name != "nvfp4":
-                raise amax.error(f"does not belong with {format.name} codes")
-            layers.append(_with_global_scale(codes, scales, amax))
-        else:
-            layers.append(bitstream.join(name, format, codes, scales))
+        if stored[name].type == "uint32" and f"{prefix}scales" in stored:
+            layers.append(or_refused(name, _take_layer, prefix, stored))
     return layers
+
+
+def _take_layer(prefix: str, stored: dict[str, Entry]) -> Entry:
+    codes, scales = stored.pop(f"{prefix}weight"), stored.pop(f"{prefix}scales")
+    if scales.dtype != U8 or f"{prefix}biases" in stored:
+        raise codes.error(
+            "is in MLX's affine mode, which no MX format holds exactly; dequantize it with "
+            "MLX first"
+        )
+    format = next((each for each in _MODES if bitstream.holds(codes, scales, each)), None)
+    if format is None:
+        raise codes.error(
+            f"of shape {codes.shape}, with scales of shape {scales.shape}, is none of MLX's "
+            "mxfp4, mxfp8 and nvfp4"
+        )
+    if (amax := stored.pop(f"{prefix}global_scale", None)) is None:
+        return bitstream.join(codes.name, format, codes, scales)
+    if format.name != "nvfp4":
+        raise amax.error(f"does not belong with {format.name} codes")
+    return _with_global_scale(codes, scales, amax)
 
 
 def _with_global_scale(codes: Entry, scales: Entry, amax: Entry) -> Entry:

@@ -14,7 +14,17 @@ import numpy as np
 
 from jaxmx.checkpoints import safetensors_file
 from jaxmx.checkpoints.buffers import as_bytes
-from jaxmx.checkpoints.entries import F32, U8, Entry, Parts, by_name, key_shape, leaf_shapes, quoted
+from jaxmx.checkpoints.entries import (
+    F32,
+    U8,
+    Entry,
+    Parts,
+    by_name,
+    key_shape,
+    leaf_shapes,
+    or_refused,
+    quoted,
+)
 from jaxmx.checkpoints.metadata import numpy_type, to_json, with_numpy_type
 from jaxmx.checkpoints.safetensors_file import DTYPE_NAMES, Slot
 from jaxmx.errors import JaxmxError, JaxmxValueError
@@ -108,7 +118,10 @@ def read(file: safetensors_file.File) -> tuple[dict[str, Entry], dict[str, Any]]
             if name not in stored:
                 raise JaxmxValueError(f"it is damaged: tensor {quoted(name)} is missing")
             stored[name] = _checked(stored[name], checksum)
-        described = [_restore(name, fields, stored) for name, fields in record["tensors"].items()]
+        described = [
+            or_refused(name, _restore, name, fields, stored)
+            for name, fields in record["tensors"].items()
+        ]
         for key, value_type in record["metadata"].items():
             metadata[key] = json.loads(metadata[key])
             if value_type != "json":

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import struct
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from jaxmx.checkpoints.buffers import aligned_copy, aligned_empty, as_bytes
-from jaxmx.checkpoints.entries import Entry, by_name, check_tensor_count, quoted
+from jaxmx.checkpoints.entries import Entry, by_name, check_tensor_count, or_refused, quoted
 from jaxmx.errors import JaxmxError, JaxmxValueError
 
 # Weights hardly compress, but zeros do, so a small archive may expand by any ratio.
 FREE_EXPANSION = 1 << 30
 MAX_EXPANSION_RATIO = 100
 
+# How an archive of over 65,535 members ends: a record with their count, its locator, and the rest.
+_ZIP64_END = struct.Struct("<4s28xQ16x4s38x")
 _MAX_ARRAY_HEADER = 4096
 _BYTES_AT_ONCE = 1 << 22
 _DTYPES = {np.dtype(code) for code in "?bBhHiIqQefdFD"}
@@ -34,15 +37,15 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 def read(path: Path, resources: contextlib.ExitStack) -> dict[str, Entry]:
+    check_tensor_count(_declared_count(path))
     with _blaming("it"):
         archive = resources.enter_context(zipfile.ZipFile(path))
     members = [member for member in archive.infolist() if member.filename[-1:] != "/"]
     check_tensor_count(len(members))
-    for member in members:
-        if member.filename.endswith(".pkl"):
-            raise JaxmxValueError(
-                "it holds a pickle, which can run code; convert it to safetensors"
-            )
+    # PyTorch's files are zip archives too, with a pickle and no arrays.
+    suffixes = {member.filename.rpartition(".")[2] for member in members}
+    if "pkl" in suffixes and "npy" not in suffixes:
+        raise JaxmxValueError("it holds a pickle, which can run code; convert it to safetensors")
     expanded = sum(member.file_size for member in members)
     limit = max(FREE_EXPANSION, MAX_EXPANSION_RATIO * path.stat().st_size)
     if expanded > limit:
@@ -50,7 +53,16 @@ def read(path: Path, resources: contextlib.ExitStack) -> dict[str, Entry]:
             f"it would expand to {expanded:,} bytes, and the limit for its size is {limit:,}; "
             "if it is genuine, save it without compression"
         )
-    return by_name(_entry(archive, member) for member in members)
+    return by_name(or_refused(m.filename.removesuffix(".npy"), _entry, archive, m) for m in members)
+
+
+def _declared_count(path: Path) -> int:
+    """How many members a large archive says that it has. zipfile takes seconds to list them."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _ZIP64_END.size, 0))
+        tail = file.read().rjust(_ZIP64_END.size)
+    record, count, locator = _ZIP64_END.unpack(tail)
+    return count if (record, locator) == (b"PK\6\6", b"PK\6\7") else 0
 
 
 def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:

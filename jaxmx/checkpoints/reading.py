@@ -2,9 +2,8 @@
 
 import contextlib
 import json
-import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +20,8 @@ from jaxmx.checkpoints import (
 )
 from jaxmx.checkpoints.entries import Entry, by_name, quoted
 from jaxmx.checkpoints.metadata import to_json
-from jaxmx.errors import JaxmxFileNotFoundError, JaxmxOSError, JaxmxTypeError, JaxmxValueError
-
-PathLike = str | os.PathLike[str]
+from jaxmx.errors import JaxmxFileNotFoundError, JaxmxOSError, JaxmxValueError
+from jaxmx.files import PathLike, as_path
 
 # The layouts that spell a quantized weight as several arrays of a safetensors file.
 _SAFETENSORS_LAYOUTS = {
@@ -73,11 +71,15 @@ def describe_checkpoint(path: PathLike) -> Description:
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
-    """Read and check the headers. The entries can be read until the block ends."""
+def open_checkpoint(path: PathLike, only: Collection[str] | None = None) -> Iterator[Checkpoint]:
+    """Read and check the headers. The entries can be read until the block ends.
+
+    A tensor that jaxmx cannot load is an error, unless `only` names others.
+    """
     with contextlib.ExitStack() as resources:
         with naming_errors(path):
             checkpoint = _open(as_path(path), resources, find_layers=True)
+            check_loadable(checkpoint.entries, only)
         naming_the_file = naming_errors(path)
         entries = {
             name: entry.reading_through(naming_the_file)
@@ -86,12 +88,10 @@ def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
         yield checkpoint._replace(entries=entries)
 
 
-def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise JaxmxTypeError(f"path must be a str or a Path, not {type(path).__name__}")
-    if "\0" in str(path):
-        raise JaxmxValueError("the path holds a NUL character")
-    return Path(path)
+def check_loadable(entries: dict[str, Entry], only: Collection[str] | None = None) -> None:
+    for name in entries if only is None else only:
+        if name in entries and (refusal := entries[name].refusal):
+            raise refusal
 
 
 def container_of(path: Path) -> str | None:
@@ -107,7 +107,7 @@ def container_of(path: Path) -> str | None:
         return "safetensors"
     if head.startswith((b"PK\3\4", b"PK\5\6")):
         return "npz"
-    if head[8:9] == b"{" and path.suffix == ".safetensors":
+    if head[8:9] == b"{" and path.suffix.lower() == ".safetensors":
         return "safetensors"
     return None
 
@@ -121,7 +121,7 @@ def naming_errors(path: PathLike) -> Iterator[None]:
         raise JaxmxValueError(f"cannot read {path}: {error}") from error.__cause__
     except OSError as error:
         kind = JaxmxFileNotFoundError if isinstance(error, FileNotFoundError) else JaxmxOSError
-        is_other_file = error.filename and Path(error.filename) != Path(path)
+        is_other_file = error.filename and Path(error.filename) != as_path(path)
         culprit = f" ({quoted(str(error.filename))})" if is_other_file else ""
         raise kind(f"cannot read {path}: {error.strerror or error}{culprit}") from error
 
@@ -135,9 +135,9 @@ def _open(path: Path, resources: contextlib.ExitStack, find_layers: bool) -> Che
     if container == "npz":
         return Checkpoint("npz", npz.read(path, resources), {}, [path])
     if container == "safetensors":
-        return _from_safetensors({path: safetensors_file.read(path)}, find_layers)
-    if path.suffix == ".json" and path.is_file():
-        checkpoint = _from_safetensors(shards.read(path), find_layers)
+        return from_safetensors({path: safetensors_file.read(path)}, find_layers)
+    if path.suffix.lower() == ".json" and path.is_file():
+        checkpoint = from_safetensors(shards.read(path), find_layers)
         return checkpoint._replace(files=[path, *checkpoint.files])
     raise JaxmxValueError(_why_unknown(path))
 
@@ -154,7 +154,7 @@ def _why_unknown(path: Path) -> str:
     return "it is damaged, or is not a safetensors, GGUF or .npz file"
 
 
-def _from_safetensors(files: dict[Path, safetensors_file.File], find_layers: bool) -> Checkpoint:
+def from_safetensors(files: dict[Path, safetensors_file.File], find_layers: bool) -> Checkpoint:
     layouts: list[str] = []
     entries: list[Entry] = []
     foreign: list[Entry] = []

@@ -7,6 +7,7 @@ no bf16 or 8-bit floats into NumPy, and writes only a whole file from memory.
 import functools
 import json
 import math
+import re
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,8 +17,15 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from jaxmx.checkpoints.buffers import Source, as_bytes, new_file
-from jaxmx.checkpoints.entries import Entry, check_header_size, check_tensor_count, quoted
+from jaxmx.checkpoints.buffers import Source, as_bytes
+from jaxmx.checkpoints.entries import (
+    U8,
+    Entry,
+    check_header_size,
+    check_tensor_count,
+    or_refused,
+    quoted,
+)
 from jaxmx.errors import JaxmxValueError
 
 _SCALAR_TYPES: dict[str, Any] = {
@@ -68,6 +76,8 @@ def read(path: Path) -> File:
             f"it is truncated or damaged: its header claims {offset:,} bytes of {source.size:,}"
         )
     check_header_size(header_size)
+    # Parsing the header of a million tensors takes seconds, and counting this key does not.
+    check_tensor_count(source.read(8, (header_size,), U8).tobytes().count(b'"data_offsets"'))
     try:
         with safetensors.safe_open(path, "np") as opened:
             names = opened.offset_keys()
@@ -81,13 +91,22 @@ def read(path: Path) -> File:
     # The package has checked that the tensors fill the rest of the file, in this order.
     tensors = {}
     for name, (type, shape) in zip(names, types, strict=True):
-        if type not in DTYPES:
-            raise JaxmxValueError(f"tensor {quoted(name)} is {type}, which jaxmx cannot load")
-        nbytes = math.prod(shape) * DTYPES[type].itemsize
-        read_data = functools.partial(source.read, offset, shape, DTYPES[type])
-        tensors[name] = Entry(name, shape, DTYPES[type], nbytes, read_data)
-        offset += nbytes
+        tensors[name] = or_refused(name, _entry, source, offset, name, type, shape)
+        offset += math.prod(shape) * _bits(type) // 8
     return File(tensors, metadata)
+
+
+def _bits(type: str) -> int:
+    """Each type but BOOL has its width in its name."""
+    return int(digits[0]) if (digits := re.search(r"\d+", type)) else 8
+
+
+def _entry(source: Source, offset: int, name: str, type: str, shape: tuple[int, ...]) -> Entry:
+    if type not in DTYPES:
+        raise JaxmxValueError(f"tensor {quoted(name)} is {type}, which jaxmx cannot load")
+    dtype = DTYPES[type]
+    read_data = functools.partial(source.read, offset, shape, dtype)
+    return Entry(name, shape, dtype, math.prod(shape) * dtype.itemsize, read_data)
 
 
 def write(
@@ -111,7 +130,7 @@ def write(
         table[name] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
 
     data_start = len(_header(table, metadata()))
-    with new_file(path) as file:
+    with path.open("wb") as file:
         for group, read_arrays in groups:
             for slot, array in zip(group, read_arrays(), strict=True):
                 file.seek(data_start + table[slot.name]["data_offsets"][0])

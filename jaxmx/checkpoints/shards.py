@@ -3,48 +3,66 @@
 import json
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
 from jaxmx.checkpoints import safetensors_file
 from jaxmx.checkpoints.entries import check_header_size, check_tensor_count, quoted
 from jaxmx.errors import JaxmxValueError
 
-_INDEX = ".safetensors.index.json"
-_LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+INDEX = ".safetensors.index.json"
+_LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+_ONE_OF_SEVERAL = re.compile(r"-of-(?!0*1\.)\d+\.safetensors$", re.IGNORECASE)
+
+
+def candidates(folder: Path, adding: Collection[str] = ()) -> list[str]:
+    """The names of the files that a folder may stand for, as it is or with files added."""
+    names = {path.name for path in folder.iterdir()}.union(adding)
+    for suffix in (INDEX, ".safetensors", ".gguf", ".npz"):
+        found = sorted(
+            name
+            for name in names
+            if name.lower().endswith(suffix)
+            and not (name.startswith(".") or _LATER_GGUF_PART.search(name))
+        )
+        if found:
+            return [name for name in found if name.lower() == f"model{INDEX}"] or found
+    return []
 
 
 def find_in(folder: Path) -> Path:
     """The one index or checkpoint in a folder."""
-    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    if f"model{_INDEX}" in names:
-        return folder / f"model{_INDEX}"
-    for suffix in (_INDEX, ".safetensors", ".gguf", ".npz"):
-        found = [n for n in names if n.endswith(suffix) and not _LATER_GGUF_PART.search(n)]
-        if len(found) > 1:
-            raise JaxmxValueError(
-                f"it holds {len(found)} {suffix} files and no model{_INDEX}; name one of them, "
-                f"such as {quoted(found[0])}"
-            )
-        if found and re.search(r"-of-(?!0*1\.)\d+\.safetensors$", found[0]):
-            raise JaxmxValueError(f"it holds the shard {quoted(found[0])}, but no index")
-        if found:
-            return folder / found[0]
-    raise JaxmxValueError("it is a folder with no .safetensors, .gguf or .npz file")
+    if not (found := candidates(folder)):
+        raise JaxmxValueError("it is a folder with no .safetensors, .gguf or .npz file")
+    if len(found) > 1:
+        raise JaxmxValueError(
+            f"it holds {len(found)} {Path(found[0]).suffix.lower()} files and no model{INDEX}; "
+            f"name one of them, such as {quoted(found[0])}"
+        )
+    if _ONE_OF_SEVERAL.search(found[0]):
+        raise JaxmxValueError(f"it holds the shard {quoted(found[0])}, but no index")
+    return folder / found[0]
 
 
-def read(index: Path) -> dict[Path, safetensors_file.File]:
-    """The shards that an index names, without any tensor that it places in another."""
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The name of each tensor's shard."""
     check_header_size(index.stat().st_size)
     try:
         weight_map = json.loads(index.read_bytes())["weight_map"]
-        shard_names = {shard: os.fsdecode(shard) for shard in weight_map.values()}
+        for shard in set(weight_map.values()):
+            os.fsdecode(shard)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise JaxmxValueError(
             f"it is not an index with a weight_map from tensors to files: {quoted(error)}"
         ) from error
     check_tensor_count(len(weight_map))
+    return weight_map
 
-    paths = {shard: _inside(index.parent, shard) for shard in sorted(shard_names)}
+
+def read(index: Path) -> dict[Path, safetensors_file.File]:
+    """The shards that an index names, without any tensor that it places in another."""
+    weight_map = read_weight_map(index)
+    paths = {shard: _inside(index.parent, shard) for shard in sorted(set(weight_map.values()))}
     files: dict[Path, safetensors_file.File] = {}
     count = 0
     for shard, path in paths.items():
@@ -68,7 +86,7 @@ def read(index: Path) -> dict[Path, safetensors_file.File]:
 def _inside(folder: Path, shard: str) -> Path:
     # Windows' syntax includes POSIX's, so this finds every way out on either.
     name = PureWindowsPath(shard)
-    if name.anchor or ".." in name.parts or not shard.isprintable():
+    if name.anchor or ".." in name.parts or not re.sub(r"[^\S\n\r]", "", shard).isprintable():
         raise JaxmxValueError(f"the shard path {quoted(shard)} leaves its folder")
     home, path = folder.resolve(), folder / shard
     # Hugging Face's cache links REPO/snapshots/REVISION/FILE to REPO/blobs/HASH.

@@ -9,9 +9,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxmx.checkpoints.entries import F32, Entry, Parts, quoted
-from jaxmx.checkpoints.reading import PathLike, open_checkpoint
+from jaxmx.checkpoints.nesting import check_tree
+from jaxmx.checkpoints.reading import open_checkpoint
 from jaxmx.checkpoints.writing import write_entries
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
+from jaxmx.files import PathLike
 from jaxmx.formats import get_format
 from jaxmx.tensor import MXTensor, is_mx
 
@@ -19,12 +21,13 @@ _SCALARS = (bool, int, float, complex)
 
 
 def save_checkpoint(
-    path: PathLike, tree: Any, layout: str = "jaxmx", metadata: Mapping[str, Any] | None = None
+    path: PathLike, tree: Any, layout: str | None = None, metadata: Mapping[str, Any] | None = None
 ) -> None:
     """Write a pytree's arrays, MXTensors, PRNG keys and numbers, named by their `.`-joined paths.
 
-    `layout` is "jaxmx", "gguf" or "compressed-tensors". Nothing is rounded: a tensor that the
-    layout cannot hold is an error, and then whatever was at `path` is left as it was.
+    `layout` is "jaxmx", "gguf" or "compressed-tensors": by default "gguf" for a path that ends in
+    .gguf, and otherwise "jaxmx". Nothing is rounded: a tensor that the layout cannot hold is an
+    error, and then whatever was at `path` is left as it was.
     """
     named, _ = _flatten(tree)
     entries = [_to_entry(name, leaf) for name, leaf in named if _is_data(leaf)]
@@ -42,10 +45,11 @@ def load_checkpoint(path: PathLike, like: Any = None) -> Any:
     The result is a flat dict by name, or has the structure of `like`, whose leaves may be abstract
     and dense. Each tensor comes back as it was stored, and a quantized one as an MXTensor.
     """
-    with open_checkpoint(path) as checkpoint:
-        if like is None:
+    if like is None:
+        with open_checkpoint(path) as checkpoint:
             return {name: _load(entry) for name, entry in checkpoint.entries.items()}
-        named, structure = _flatten(like)
+    named, structure = _flatten(like)
+    with open_checkpoint(path, only=[name for name, leaf in named if _is_data(leaf)]) as checkpoint:
         # Every leaf is checked before any data is read.
         found = [_match(name, leaf, checkpoint.entries, path) for name, leaf in named]
         return structure.unflatten(
@@ -55,6 +59,7 @@ def load_checkpoint(path: PathLike, like: Any = None) -> Any:
 
 
 def _flatten(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+    check_tree(tree, "the tree")
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_mx)
     return [
         (jax.tree_util.keystr(path, simple=True, separator=".") if path else "value", leaf)
@@ -75,6 +80,8 @@ def _to_entry(name: str, leaf: Any) -> Entry:
     for array in jax.tree.leaves(np.asarray(leaf) if isinstance(leaf, _SCALARS) else leaf):
         _check_readable(name, array)
     if is_mx(leaf):
+        if leaf.factor_bits.dtype != np.uint32:
+            raise JaxmxTypeError(f"{quoted(name)} is an MXTensor whose leaves have been cast")
 
         def read_parts() -> Parts:
             factor = np.asarray(leaf.factor_bits).view(F32)

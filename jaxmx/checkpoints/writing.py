@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxmx.checkpoints import compressed_tensors, gguf, native
-from jaxmx.checkpoints.entries import Entry, by_name
-from jaxmx.checkpoints.reading import PathLike, as_path, container_of
-from jaxmx.errors import JaxmxFileExistsError, JaxmxOSError, JaxmxTypeError, JaxmxValueError
+from jaxmx.checkpoints import compressed_tensors, gguf, native, overwriting, shards
+from jaxmx.checkpoints.entries import Entry, by_name, check_parts
+from jaxmx.errors import JaxmxFileExistsError, JaxmxTypeError, JaxmxValueError
+from jaxmx.files import PathLike, as_path, names_folder, replacing, write_errors
 from jaxmx.formats import Format
 
 _WRITERS = {
@@ -18,11 +18,27 @@ _WRITERS = {
 }
 
 
-def get_layout(name: str) -> str:
+def _get_layout(name: str) -> str:
     """Check the name of a layout that can be written, in any case."""
     if isinstance(name, str) and (layout := name.lower().replace("_", "-")) in _WRITERS:
         return layout
     raise JaxmxValueError(f"cannot write the layout {name!r}; choose from {', '.join(_WRITERS)}")
+
+
+def destination(path: PathLike, layout: str | None) -> tuple[Path, str]:
+    """The file that a path means, and its layout. A path that ends in a slash means a folder."""
+    file = as_path(path)
+    by_suffix = gguf.LAYOUT if file.name.lower().endswith(".gguf") else "jaxmx"
+    layout = _get_layout(by_suffix if layout is None else layout)
+    if not names_folder(path):
+        return file, layout
+    name = "model.gguf" if layout == gguf.LAYOUT else "model.safetensors"
+    with write_errors(path):
+        if file.is_dir() and shards.candidates(file) not in ([], [name]):
+            raise JaxmxFileExistsError(
+                f"cannot write {path}: the folder holds another checkpoint; name a file in it"
+            )
+    return file / name, layout
 
 
 def row_multiple(layout: str, format: Format) -> int:
@@ -42,38 +58,27 @@ def row_multiple(layout: str, format: Format) -> int:
 def write_entries(
     path: PathLike,
     entries: list[Entry],
-    layout: str,
+    layout: str | None,
     metadata: Mapping[str, Any],
     on_progress: Callable[[int], None] = lambda nbytes: None,
 ) -> None:
     """Read and write one entry at a time. A failure leaves what was at `path` as it was."""
 
-    def reporting(nbytes: int, read: Callable[[], Any]) -> Callable[[], Any]:
-        def read_and_report() -> Any:
+    def checking(entry: Entry, read: Callable[[], Any]) -> Callable[[], Any]:
+        def read_and_check() -> Any:
             data = read()
-            on_progress(nbytes)
+            if entry.format:
+                check_parts(entry, data)
+            on_progress(entry.nbytes)
             return data
 
-        return read_and_report
+        return read_and_check
 
-    write = _WRITERS[get_layout(layout)]
+    file, layout = destination(path, layout)
     if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
         raise JaxmxTypeError("metadata must be a dict with string keys")
     by_name(entries)
-    _check_replaceable(as_path(path))
-    entries = [entry.reading_through(partial(reporting, entry.nbytes)) for entry in entries]
-    write(Path(path), entries, metadata)
-
-
-def _check_replaceable(path: Path) -> None:
-    try:
-        if not path.exists() or (path.is_file() and path.stat().st_size == 0):
-            return
-        container = container_of(path)
-    except OSError as error:
-        raise JaxmxOSError(f"cannot write {path}: {error.strerror or error}") from error
-    if container not in ("gguf", "safetensors"):
-        found = "a folder" if path.is_dir() else "not a safetensors or GGUF file"
-        raise JaxmxFileExistsError(
-            f"cannot write {path}: it exists and is {found}; remove it, or choose another path"
-        )
+    overwriting.check_replaceable(file, metadata)
+    with replacing(file) as new:
+        _WRITERS[layout](new, [e.reading_through(partial(checking, e)) for e in entries], metadata)
+        overwriting.check_loads(new, file, {entry.name for entry in entries if entry.format})

@@ -1,6 +1,7 @@
 """Arrays on the command line: `128x784xf32`, `3xf32=+inf,0x1.8p3,-qnan` and `@x.npy`."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, quoted
 from jaxmx.errors import JaxmxFileExistsError, JaxmxOSError, JaxmxValueError
 from jaxmx.exports.tensors import TYPE_NAMES, convert, spell
-from jaxmx.files import replacing
+from jaxmx.files import as_path, replacing
 from jaxmx.literals import format_float, parse_float
 
 _DTYPES = {
@@ -25,10 +26,14 @@ _BOOLEANS = {"0": False, "1": True, "false": False, "true": True}
 _NPY_MAGIC = np.lib.format.MAGIC_PREFIX
 
 
+def input_file(text: str) -> Path | None:
+    return as_path(text[1:]) if text.startswith("@") else None
+
+
 def parse_type(text: str) -> jax.ShapeDtypeStruct:
     """The shape and dtype of an input, as they would be traced."""
-    if text.startswith("@"):
-        array = read_npy(Path(text[1:]).expanduser())
+    if file := input_file(text):
+        array = read_npy(file)
         dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
         return jax.ShapeDtypeStruct(array.shape, dtype)
     spelled = text.partition("=")[0].strip().lower()
@@ -47,8 +52,8 @@ def parse_type(text: str) -> jax.ShapeDtypeStruct:
 def parse_input(text: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
     """The values of an input, which must have the expected shape and kind of number."""
     what = f"the input {quoted(text)}"
-    if text.startswith("@"):
-        array = read_npy(Path(text[1:]).expanduser())
+    if file := input_file(text):
+        array = read_npy(file)
         if array.shape != expected.shape or _kind(array.dtype) != _kind(expected.dtype):
             found = spell(jax.ShapeDtypeStruct(array.shape, array.dtype.newbyteorder("=")))
             raise JaxmxValueError(f"{what} is {found}, but the module takes {spell(expected)}")
@@ -125,7 +130,8 @@ def read_npy(path: Path) -> np.ndarray:
 
 
 def check_output(path: Path) -> None:
-    if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_npy(path))):
+    real = Path(os.path.realpath(path))
+    if real.exists() and not (real.is_file() and (not real.stat().st_size or _is_npy(real))):
         raise JaxmxFileExistsError(
             f"cannot write {path}: it holds something other than a .npy array; choose another path"
         )

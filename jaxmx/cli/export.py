@@ -1,7 +1,7 @@
 """`jaxmx export`."""
 
+import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -14,11 +14,12 @@ from jaxmx.checkpoints import load_checkpoint
 from jaxmx.checkpoints.entries import quoted
 from jaxmx.cli import arrays, terminal
 from jaxmx.cli.inspect import native_commands
-from jaxmx.cli.model_source import import_function, reporting
+from jaxmx.cli.model_source import import_function, keeping_folder, reporting, source_file
 from jaxmx.errors import JaxmxValueError
 from jaxmx.exports.staging import check_replaceable
 from jaxmx.exports.tensors import abstract, convert, spell
 from jaxmx.exports.writing import choose_targets, write_export
+from jaxmx.files import as_path, check_not_input
 from jaxmx.formats import FORMATS
 from jaxmx.lowering.iree.closures import lift_closures
 from jaxmx.models.autocast import autocast
@@ -32,14 +33,14 @@ def export(
         str, typer.Argument(metavar="FILE.py:NAME", help="The function. MODULE:NAME works too.")
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
     ],
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="TYPE", help="128x784xf32 or @x.npy, for each argument."),
     ] = None,
     checkpoint: Annotated[
-        Path | None,
+        str | None,
         typer.Option("--params", metavar="CHECKPOINT", help="Call NAME(params, *inputs)."),
     ] = None,
     format: Annotated[
@@ -83,27 +84,37 @@ def export(
     targets = [target.name for target in choose_targets(targets or ["cpu"], cpu)]
     if format is not None and (format := format.lower()) not in ("bf16", *FORMATS):
         raise JaxmxValueError(f"unknown format {format!r}; choose bf16, {', '.join(FORMATS)}")
-    check_replaceable(output)
-    with reporting(f"import {function}", show_traceback):
-        fn = import_function(function)
-    # The model's code may have turned 64-bit types on.
-    args = tuple(map(_argument, inputs or []))
-    params = _nest(load_checkpoint(checkpoint)) if checkpoint else None
+    folder, weights = as_path(output), None if checkpoint is None else as_path(checkpoint)
+    check_replaceable(folder)
+    read = [source_file(function), weights, *map(arrays.input_file, inputs or [])]
+    check_not_input(folder, filter(None, read), "what the export is made from")
 
-    given = ", ".join([*["params"] * (params is not None), *map(spell, args)])
-    with reporting(f"export {function}({given})", show_traceback):
-        if format in FORMATS:
-            if params is None:
-                fn, params = _lift_closed_over(fn, args)
-            params = quantize_params(fn, params, *args, format=format)
-        if format or any(map(is_mx, jax.tree.leaves(params, is_leaf=is_mx))):
-            fn = autocast(fn)
-        manifest = write_export(fn, args, output, params, targets, cpu, terminal.track)
+    with keeping_folder() as start:
+        with reporting(f"import {function}", show_traceback):
+            fn = import_function(function)
+        # These come after the model's code, which may have turned 64-bit types on.
+        with contextlib.chdir(start):
+            args = tuple(map(_argument, inputs or []))
+            params = _nest(load_checkpoint(weights)) if weights else None
+
+        given = ", ".join([*["params"] * (params is not None), *map(spell, args)])
+        with reporting(f"export {function}({given})", show_traceback):
+            if format in FORMATS:
+                if params is None:
+                    fn, params = _lift_closed_over(fn, args)
+                params = quantize_params(fn, params, *args, format=format)
+            if format or any(map(is_mx, jax.tree.leaves(params, is_leaf=is_mx))):
+                fn = autocast(fn)
+            manifest = write_export(fn, args, start / folder, params, targets, cpu, terminal.track)
 
     size = filesize.decimal(sum(file.bytes for file in manifest.files.values()))
     names = [needs.level or name for name, needs in manifest.targets.items()]
-    terminal.say(f"Exported {output} ({size}) for {', '.join(names)}. To run it without Python:")
-    for command in native_commands(output, manifest):
+    terminal.say(f"Exported {folder} ({size}) for {', '.join(names)}.")
+    if packed := [tensor for tensor in manifest.parameters if tensor.type in FORMATS]:
+        terminal.say(f"Packed {len(packed)} of {len(manifest.parameters)} tensors:")
+        terminal.show_packed(packed)
+    terminal.say("To run it without Python:")
+    for command in native_commands(folder, manifest):
         terminal.say(command)
 
 

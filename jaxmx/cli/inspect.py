@@ -2,7 +2,7 @@
 
 import json
 import math
-import shlex
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,18 +11,19 @@ import numpy as np
 import typer
 
 from jaxmx.checkpoints import describe_checkpoint
-from jaxmx.cli.terminal import say, show_table
+from jaxmx.cli.terminal import say, shell_line, show_table
 from jaxmx.exports.folder import Folder, is_export
 from jaxmx.exports.manifest import MANIFEST, PARAMETERS, Manifest
 from jaxmx.exports.modules import SCOPE
 from jaxmx.exports.tensors import buffers_of, spell
+from jaxmx.files import as_path
 from jaxmx.literals import format_float
 
 _MOST_ITEMS, _MOST_CHARACTERS = 8, 100
 
 
 def inspect(
-    path: Annotated[Path, typer.Argument(help="An export or a checkpoint.")],
+    text: Annotated[str, typer.Argument(metavar="PATH", help="An export or a checkpoint.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in full.")] = False,
 ) -> None:
     """Show what an export or a checkpoint holds.
@@ -34,22 +35,29 @@ def inspect(
       jaxmx inspect model
       jaxmx inspect model.gguf --json
     """
+    path = as_path(text)
     path = path.parent if path.name == MANIFEST and path.is_file() else path
     (_inspect_export if is_export(path) else _inspect_checkpoint)(path, as_json)
 
 
 def native_commands(path: Path, manifest: Manifest) -> Iterator[str]:
     """For each target and entry, the line that has IREE's own tool run it on zeros."""
+    # The tool drops leading spaces and quotes from a path.
+    start = "" if path.is_absolute() or re.match(r"[\w.]", str(path)) else "./"
     for target in manifest.targets:
+        module = f"{start}{path / f'{target}.vmfb'}"
+        # It also ends a module's path at any @, so such a module goes to its standard input.
+        redirection = f" < {shell_line([module])}" if "@" in module else ""
         for name, entry in manifest.entries.items():
             words = ["iree-run-module", f"--device={'local-task' if target == 'cpu' else 'cuda'}"]
-            words.append(f"--module={path / f'{target}.vmfb'}")
-            words += [f"--parameters={SCOPE}={path / PARAMETERS}"] * bool(manifest.parameters)
+            words.append(f"--module={'-' if redirection else module}")
+            if manifest.parameters:
+                words.append(f"--parameters={SCOPE}={start}{path / PARAMETERS}")
             words.append(f"--function={name}")
             for buffer in buffers_of(entry.inputs):
                 # The tool takes a bare type for a typo, unless an = follows.
                 words.append(f"--input={spell(buffer)}{'' if buffer.shape else '='}")
-            yield shlex.join(words)
+            yield shell_line(words) + redirection
 
 
 def _inspect_export(path: Path, as_json: bool) -> None:

@@ -5,6 +5,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import sys
 import sysconfig
 import traceback
@@ -14,7 +15,9 @@ from types import ModuleType
 from typing import Any
 
 import jaxmx
+from jaxmx.compiler import cache
 from jaxmx.errors import JaxmxError, JaxmxFileNotFoundError, JaxmxTypeError, JaxmxValueError
+from jaxmx.files import as_path
 
 _LIBRARIES = (
     Path(jaxmx.__file__).parent,
@@ -22,14 +25,20 @@ _LIBRARIES = (
 )
 
 
-def import_function(reference: str) -> Callable[..., Any]:
-    """The function that `FILE.py:NAME` or `package.module:NAME` names. NAME may have dots."""
+def source_file(reference: str) -> Path | None:
+    """The file in `FILE.py:NAME`, or None for `package.module:NAME`."""
     source, _, name = reference.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise JaxmxValueError(f"{reference!r} names no function; write FILE.py:NAME or MODULE:NAME")
     is_module = all(part.isidentifier() for part in source.split("."))
-    is_file = source.lower().endswith(".py") or not is_module
-    found: Any = _import_file(Path(source).expanduser()) if is_file else _import_module(source)
+    return as_path(source) if source.lower().endswith(".py") or not is_module else None
+
+
+def import_function(reference: str) -> Callable[..., Any]:
+    """The function that `FILE.py:NAME` or `package.module:NAME` names. NAME may have dots."""
+    source, _, name = reference.rpartition(":")
+    file = source_file(reference)
+    found: Any = _import_file(file) if file else _import_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
             raise JaxmxValueError(f"{source} has no {name}{_suggestions(found)}")
@@ -42,7 +51,8 @@ def import_function(reference: str) -> Callable[..., Any]:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise JaxmxFileNotFoundError(f"cannot read {path}: there is no such file")
-    # As when Python runs the file, its siblings can be imported.
+    # As when Python runs the file, `__file__` is absolute and its siblings can be imported.
+    path = path.absolute()
     sys.path.insert(0, str(path.resolve().parent))
     name = "_jaxmx_model" if path.stem in sys.modules or "." in path.stem else path.stem
     loader = importlib.machinery.SourceFileLoader(name, str(path))
@@ -63,6 +73,20 @@ def _suggestions(module: Any) -> str:
     members = inspect.getmembers(module, callable) if inspect.ismodule(module) else []
     own = [name for name, each in members if getattr(each, "__module__", "") == module.__name__]
     return f"; it defines {', '.join(own[:10])}" if own else ""
+
+
+@contextlib.contextmanager
+def keeping_folder() -> Iterator[Path]:
+    """Yield the current folder, and come back to it: the user's code may go elsewhere."""
+    start, chosen = Path.cwd(), os.environ.get(cache.DIRECTORY_VARIABLE)
+    if chosen and not chosen.startswith("~"):
+        os.environ[cache.DIRECTORY_VARIABLE] = str(start / chosen)
+    try:
+        yield start
+    finally:
+        os.chdir(start)
+        if chosen:
+            os.environ[cache.DIRECTORY_VARIABLE] = chosen
 
 
 @contextlib.contextmanager

@@ -1,8 +1,5 @@
 """`jaxmx quantize`."""
 
-import dataclasses
-import fnmatch
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,17 +10,22 @@ from rich.progress import Progress
 
 from jaxmx.checkpoints.entries import Entry
 from jaxmx.checkpoints.reading import open_checkpoint
-from jaxmx.checkpoints.writing import get_layout, row_multiple, write_entries
-from jaxmx.converting import quantizing
-from jaxmx.errors import JaxmxFileExistsError, JaxmxValueError
-from jaxmx.formats import FORMATS, SCALE_RULES, Format, get_format, get_scale_rule
+from jaxmx.checkpoints.writing import destination, write_entries
+from jaxmx.cli import terminal
+from jaxmx.converting.originals import check_spares_original
+from jaxmx.converting.planning import Plan
+from jaxmx.errors import JaxmxValueError
+from jaxmx.files import as_path
+from jaxmx.formats import FORMATS, SCALE_RULES, get_format
 
 
 def quantize(
     checkpoint: Annotated[
-        Path, typer.Argument(help="A safetensors, GGUF or .npz file, or a folder of shards.")
+        str, typer.Argument(help="A safetensors, GGUF or .npz file, or a folder of shards.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
+    ],
     format: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")] = "mxfp4",
     layout: Annotated[
         str | None,
@@ -47,13 +49,14 @@ def quantize(
     ] = None,
     include: Annotated[
         list[str] | None,
-        typer.Option(metavar="GLOB", help="Quantize these float tensors too. Repeatable."),
+        typer.Option(metavar="GLOB", help="Quantize these float tensors to --format. Repeatable."),
     ] = None,
 ) -> None:
     """Quantize a checkpoint's weight matrices, one tensor at a time.
 
-    Norms, biases, convolutions, integers, tensors that are already
-    quantized, and the metadata are copied as they are.
+    Embedding tables and the output matrix get mxint8. Norms, biases,
+    masks, convolutions, integers, tensors that are already quantized,
+    and the metadata are copied as they are.
 
     Examples:
 
@@ -63,91 +66,38 @@ def quantize(
 
     jaxmx quantize params.npz --format nvfp4 --axis 0 -o params.safetensors
     """
-    layout = get_layout(layout or ("gguf" if output.suffix.lower() == ".gguf" else "jaxmx"))
-    plan = _Plan(get_format(format), layout, axis, keep or [], include or [])
-    rule = get_scale_rule(scale, plan.format)
-
-    with open_checkpoint(checkpoint) as source:
-        if output.resolve() in [file.resolve() for file in source.files]:
-            raise JaxmxFileExistsError(
-                f"cannot write {output}: it is the checkpoint being read, and quantizing cannot "
-                "be undone; choose another path"
-            )
-        plan.check_globs(source.entries)
-        entries, done, notes = [], [], []
-        for entry in source.entries.values():
-            if (block_axis := plan.block_axis(entry)) is not None:
-                if reason := plan.obstacle(entry, block_axis):
-                    notes.append(f"Left {entry.name!r} as {entry.type}: {reason}.")
-                else:
-                    entry = quantizing.quantized(entry, plan.format, block_axis, rule)
-                    done.append(entry)
-            entries.append(entry)
-        _write_with_progress(output, entries, layout, source.metadata)
+    path, (file, layout) = as_path(checkpoint), destination(output, layout or None)
+    plan = Plan(get_format(format), layout, scale, axis, keep or [], include or [])
+    with open_checkpoint(path) as source:
+        check_spares_original(file, path, source)
+        entries, packed, notes = plan.apply(source.entries)
+        if not packed:
+            cause = _why_nothing(entries, notes, plan)
+            raise JaxmxValueError(f"{path} has nothing to quantize. {cause}")
+        _write_with_progress(file, entries, layout, source.metadata)
 
     for note in notes:
         typer.echo(note, err=True)
     before = sum(entry.nbytes for entry in source.entries.values())
-    typer.echo(
-        f"Quantized {len(done)} of {len(entries)} tensors to {plan.format.name}: "
-        f"{filesize.decimal(before)} became {filesize.decimal(output.stat().st_size)} in {output}"
+    formats = " and ".join(sorted({entry.type for entry in packed}))
+    terminal.say(
+        f"Quantized {len(packed)} of {len(entries)} tensors to {formats}: "
+        f"{filesize.decimal(before)} became {filesize.decimal(file.stat().st_size)} in {file}"
     )
+    terminal.show_packed(packed)
 
 
-@dataclasses.dataclass
-class _Plan:
-    """Which tensors to quantize, and along which axis."""
-
-    format: Format
-    layout: str
-    axis: int | None
-    keep: list[str]
-    include: list[str]
-
-    def __post_init__(self) -> None:
-        self.row_multiple = row_multiple(self.layout, self.format)
-        if self.axis not in (None, -2, -1, 0, 1):
-            raise JaxmxValueError(
-                f"--axis must be -1 for (out, in) or 0 for (in, out), not {self.axis}"
-            )
-        if self.axis in (0, -2) and self.layout != "jaxmx":
-            raise JaxmxValueError(
-                f"the {self.layout} layout only blocks the last axis; with --axis {self.axis}, "
-                "use --layout jaxmx"
-            )
-
-    def check_globs(self, names: Iterable[str]) -> None:
-        for glob in (*self.keep, *self.include):
-            if not any(_matches(name, [glob]) for name in names):
-                raise JaxmxValueError(f"no tensor matches {glob!r}; jaxmx inspect lists the names")
-
-    def block_axis(self, entry: Entry) -> int | None:
-        """None for a tensor that is no weight, or is to be kept."""
-        if not quantizing.holds_floats(entry) or not entry.shape or _matches(entry.name, self.keep):
-            return None
-        if self.axis is None:
-            is_in_out = quantizing.is_flax_kernel(entry.name)
-        else:
-            # An embedding table is (token, feature) in either convention.
-            is_in_out = self.axis in (0, -2) and not quantizing.is_embedding(entry.name)
-        axis = -2 if is_in_out and len(entry.shape) > 1 else -1
-        is_weight = quantizing.looks_like_weight(entry, self.format, axis)
-        return axis if is_weight or _matches(entry.name, self.include) else None
-
-    def obstacle(self, entry: Entry, axis: int) -> str | None:
-        """Why a weight is not quantized after all."""
-        if entry.encoded and not _matches(entry.name, self.include):
-            return "it is already quantized; --include rounds it again"
-        if axis != -1 and self.layout != "jaxmx":
-            return f"{self.layout} only blocks the last axis; --axis -1 does so for a kernel too"
-        if entry.shape[axis] % self.row_multiple:
-            return f"{self.layout} needs rows that are a multiple of {self.row_multiple}"
-        return None
-
-
-def _matches(name: str, globs: list[str]) -> bool:
-    """A glob matches a whole name, or the name of a layer above it."""
-    return any(fnmatch.fnmatchcase(name, g + rest) for g in globs for rest in ("", "[./]*"))
+def _why_nothing(entries: list[Entry], notes: list[str], plan: Plan) -> str:
+    if notes:
+        return notes[0] + f" It left {len(notes) - 1} more." * (len(notes) > 1)
+    if plan.keep:
+        return "It has no dense weight that --keep does not match."
+    if any(entry.format for entry in entries):
+        return "Its weights are quantized already."
+    return (
+        f"No float matrix has a weight's name and an input axis of {plan.format.block} or more; "
+        "see --axis and --include."
+    )
 
 
 def _write_with_progress(

@@ -1,6 +1,6 @@
 """`jaxmx run`."""
 
-from pathlib import Path
+import os
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,11 +10,12 @@ from jaxmx.cli import arrays, terminal
 from jaxmx.errors import JaxmxValueError
 from jaxmx.exports.loading import Exported
 from jaxmx.exports.tensors import spell
+from jaxmx.files import as_file_path, check_not_input
 from jaxmx.targets import TARGETS
 
 MOST_PRINTED = 1024  # elements of a result
 
-ExportPath = Annotated[Path, typer.Argument(metavar="DIR", help="An export.")]
+ExportPath = Annotated[str, typer.Argument(metavar="DIR", help="An export.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="ARRAY", help="@x.npy or 2xf32=1,+inf, for each argument."),
@@ -31,7 +32,7 @@ def run(
     path: ExportPath,
     inputs: Inputs = None,
     outputs: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Option("--output", "-o", metavar="FILE.npy", help="Save each result in turn."),
     ] = None,
     entry: EntryName = None,
@@ -46,21 +47,22 @@ def run(
       jaxmx run model --entry decode --input 1xi32=42 --target sm_86
     """
     # IREE's tools write an @ before any file.
-    outputs = [Path(str(output).removeprefix("@")).expanduser() for output in outputs or []]
-    for output in outputs:
-        arrays.check_output(output)
+    files = [as_file_path(output.removeprefix("@")) for output in outputs or []]
+    for file in files:
+        arrays.check_output(file)
+        check_not_input(file, filter(None, map(arrays.input_file, inputs or [])), "an input")
     function = Exported(path, target)._entry(entry)
     expected = function.output_buffers
-    if outputs and not len(outputs) == len({o.resolve() for o in outputs}) == len(expected):
+    if files and not len(files) == len(set(map(os.path.realpath, files))) == len(expected):
         raise JaxmxValueError(
             f"{function.name} gives {len(expected)} results ({', '.join(map(spell, expected))}); "
             "give --output once for each, with different files"
         )
     results = function.run_buffers(parse_inputs(function, inputs or []))
     for place, result in enumerate(results):
-        if outputs:
-            arrays.write_npy(outputs[place], result)
-            terminal.say(f"Saved {spell(result)} to {outputs[place]}")
+        if files:
+            arrays.write_npy(files[place], result)
+            terminal.say(f"Saved {spell(result)} to {files[place]}")
         else:
             terminal.say(arrays.format_array(np.asarray(result), MOST_PRINTED))
 

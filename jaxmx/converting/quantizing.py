@@ -1,8 +1,7 @@
-"""Quantizing a checkpoint's entries as they are read, knowing only their names and shapes."""
+"""Quantizing a checkpoint's entries as they are read."""
 
 import dataclasses
 import math
-import re
 
 import jax
 import numpy as np
@@ -15,41 +14,11 @@ from jaxmx.primitives.quantize import quantize
 # memory and the number of compiles.
 _BATCH_SIZES = (1 << 7, 1 << 11, 1 << 15)
 
-# Words that mark a matrix which is not multiplied by, or which routes tokens to experts.
-_NOT_A_WEIGHT = re.compile(
-    r"norm|(?<![a-z])(bias(es)?|scales?|zeros|mask|ln|(short)?conv|pos|positions?|positional|wpe"
-    r"|rope|rotary|router|gate_inp|a_log|ssm_[ad]|token_types?)(?![a-z])"
-)
+# The one array for batches of each shape. JAX lets go of an argument late, so new ones pile up.
+Buffers = dict[tuple[int, int], np.ndarray]
 
 
-def _last_words(name: str) -> list[str]:
-    """The names of the layer and of its parameter. Flax NNX adds a `value` after them."""
-    return re.split(r"[./]", re.sub(r"[./]value$", "", name.lower()))[-2:]
-
-
-def holds_floats(entry: Entry) -> bool:
-    return not entry.format and entry.dtype.name in ("float16", "bfloat16", "float32", "float64")
-
-
-def looks_like_weight(entry: Entry, format: Format, axis: int) -> bool:
-    """Whether a tensor is a matrix or a stack of them, of a block or more, with a weight's name."""
-    return (
-        len(entry.shape) in (2, 3)
-        and min(entry.shape[-2:]) > 1
-        and entry.shape[axis] >= format.block
-        and not _NOT_A_WEIGHT.search(".".join(_last_words(entry.name)))
-    )
-
-
-def is_flax_kernel(name: str) -> bool:
-    return _last_words(name)[-1] == "kernel"
-
-
-def is_embedding(name: str) -> bool:
-    return bool(re.search(r"embed|embd|wte", ".".join(_last_words(name))))
-
-
-def quantized(entry: Entry, format: Format, axis: int, scale: str) -> Entry:
+def quantized(entry: Entry, format: Format, axis: int, scale: str, buffers: Buffers) -> Entry:
     """An entry that gives `jaxmx.quantize` of this one when it is read."""
     codes_shape, scales_shape, rows = leaf_shapes(entry.shape, format, axis)
 
@@ -57,7 +26,8 @@ def quantized(entry: Entry, format: Format, axis: int, scale: str) -> Entry:
         values = np.moveaxis(entry.read(), axis, -1)
         if padding := -values.shape[-1] % format.block:
             values = np.pad(values, [(0, 0)] * len(rows) + [(0, padding)])
-        codes, scales, factor = _quantize_blocks(values.reshape(-1, format.block), format, scale)
+        blocks = values.reshape(-1, format.block)
+        codes, scales, factor = _quantize_blocks(blocks, format, scale, buffers)
         return Parts(
             codes.reshape(codes_shape), scales.reshape(scales_shape), np.full(rows, factor)
         )
@@ -71,12 +41,16 @@ def quantized(entry: Entry, format: Format, axis: int, scale: str) -> Entry:
 _quantize_batch = jax.jit(quantize, static_argnames=("format", "scale"))
 
 
-def _quantize_blocks(blocks: np.ndarray, format: Format, scale: str) -> Parts:
+def _quantize_blocks(blocks: np.ndarray, format: Format, scale: str, buffers: Buffers) -> Parts:
     size = next((size for size in _BATCH_SIZES if len(blocks) <= 4 * size), _BATCH_SIZES[-1])
     starts = range(0, len(blocks), size)
 
+    if (size, format.block) not in buffers:
+        buffers[size, format.block] = np.empty((size, format.block), F32)
+
     def batch(start: int) -> np.ndarray:
-        values = np.zeros((size, format.block), F32)
+        values = buffers[size, format.block]
+        values[len(blocks) - start :] = 0
         with np.errstate(over="ignore", invalid="ignore"):
             values[: len(blocks) - start] = blocks[start : start + size]
         return values

@@ -7,15 +7,20 @@ import os
 from pathlib import Path
 
 from jaxmx.checkpoints.entries import check_header_size
-from jaxmx.checkpoints.reading import PathLike, as_path, naming_errors
+from jaxmx.checkpoints.reading import naming_errors
 from jaxmx.errors import JaxmxValueError
 from jaxmx.exports.manifest import MANIFEST, PROGRAM, Manifest
+from jaxmx.files import PathLike, as_path
 
 
 def is_export(path: Path) -> bool:
     """Whether a folder is meant as one, whole or not."""
-    has_weights = any(any(path.glob(f"*.{kind}")) for kind in ("safetensors", "gguf", "npz"))
-    return (path / PROGRAM).exists() or ((path / MANIFEST).exists() and not has_weights)
+    if (path / PROGRAM).exists():
+        return True
+    weights = (".safetensors", ".gguf", ".npz")
+    return (path / MANIFEST).exists() and not any(
+        f.suffix.lower() in weights for f in path.iterdir()
+    )
 
 
 class Folder:

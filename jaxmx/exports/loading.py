@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmx.checkpoints.entries import quoted
-from jaxmx.checkpoints.reading import PathLike
 from jaxmx.errors import DeviceError, DeviceMemoryError, JaxmxTypeError, JaxmxValueError
 from jaxmx.exports import manifest, modules, structure
 from jaxmx.exports.folder import Folder
 from jaxmx.exports.tensors import Tensor, buffers_of, convert, is_tensor, named_leaves
+from jaxmx.files import PathLike
 from jaxmx.jax_private.tracing import is_outside_transformations
 from jaxmx.lowering.iree import linking
 from jaxmx.lowering.iree.program import is_key

@@ -106,6 +106,8 @@ class Manifest:
                 f"{FORMAT_VERSION}; upgrade jaxmx"
             )
         try:
+            if isinstance(parameters := plain.get("parameters"), list):
+                check_tensor_count(len(parameters))  # before decoding, which takes far longer
             return _decode(cls, plain, "")
         except JaxmxError as error:
             raise JaxmxValueError(f"{MANIFEST} is damaged: {error}") from error

@@ -1,5 +1,6 @@
 """Tracing, compiling and writing an export."""
 
+import functools
 import importlib.metadata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxmx import jaxprs
-from jaxmx.checkpoints.reading import PathLike, as_path
+from jaxmx.checkpoints.nesting import check_tree
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.exports import manifest, structure
 from jaxmx.exports.archive import archive_chunks
@@ -16,6 +17,7 @@ from jaxmx.exports.modules import compile_linked
 from jaxmx.exports.staging import check_replaceable, new_folder, write_file
 from jaxmx.exports.tensors import Tensor, abstract, is_tensor, named_leaves
 from jaxmx.exports.weights import Weights
+from jaxmx.files import PathLike, as_path
 from jaxmx.lowering.iree import linking
 from jaxmx.lowering.iree.program import Program
 from jaxmx.targets import Target, cpu_target, host_architecture, target_name
@@ -36,8 +38,10 @@ def write_export(
     cpu: str | None,
     track: Track = lambda items, title: items,
 ) -> Manifest:
-    functions, chosen, path = _functions(fn, args), choose_targets(targets, cpu), as_path(path)
+    functions, chosen = _functions(fn, args), choose_targets(targets, cpu)
+    path = as_path(path).absolute()  # the function may change the current folder
     check_replaceable(path)
+    check_tree((params, [call[1] for call in functions.values()]), "params or an argument")
     weights = Weights(params)
     traced = {name: _Traced(*call, params, weights) for name, call in functions.items()}
 
@@ -109,7 +113,9 @@ class _Traced:
         named = named_leaves(args)
         inputs = _tensors(named)
         leaves, rebuild_call = jaxprs.split_static(args if params is None else (params, *args))
-        closed, _, rebuild = jaxprs.trace(function, rebuild_call(list(map(abstract, leaves))), {})
+        closed, _, rebuild = jaxprs.trace(
+            _checking_result(function), rebuild_call(list(map(abstract, leaves))), {}
+        )
         program = Program.from_jaxpr(closed)
         self._keys = [
             *weights.keys,
@@ -127,6 +133,16 @@ class _Traced:
     def lower(self, kernels: bool, locations: bool) -> linking.Function:
         text = self._lowered[kernels].as_text(debug_info=locations)
         return linking.Function(text, self._keys, self.entry.signature)
+
+
+def _checking_result(function: Any) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def checked(*args: Any) -> Any:
+        result = function(*args)
+        check_tree(result, "a result", structure.MAX_DEPTH)
+        return result
+
+    return checked
 
 
 def _tensors(named: dict[str, Any]) -> tuple[Tensor, ...]:

@@ -137,7 +137,7 @@ def test_memory_holds_one_tensor_at_a_time(source, output, layout):
 
 
 def test_a_progress_bar_only_on_a_terminal(source, output):
-    write_safetensors(source, {"b": noise(3)})
+    write_safetensors(source, {"w": noise(2, 32)})
     assert "Quantizing" not in run(source, "-o", output, env={"TTY_COMPATIBLE": "0"})
     assert "100%" in run(source, "-o", output, env={"TTY_COMPATIBLE": "1", "TERM": "xterm"})
     assert "jaxmx quantize model.safetensors" in run("--help")
@@ -164,6 +164,100 @@ def test_bad_options(source, output, options, message):
 
 def test_the_source_is_never_overwritten(source):
     write_safetensors(source, {"w": noise(2, 32)})
-    for checkpoint in (source, source.parent):
+    link, folder = source.with_name("link"), source.parent
+    link.symlink_to(source)
+    for checkpoint, output in [
+        (source, source),
+        (source, link),
+        (link, source),
+        (source, folder / "absent" / ".." / source.name),
+        (folder, source),
+        (folder, folder / "second.safetensors"),
+    ]:
         with refused("the checkpoint being read", FileExistsError):
-            run(checkpoint, "-o", source)
+            run(checkpoint, "-o", output)
+    run(folder, "-o", folder / "beside.gguf")
+    assert not quantized_axes(folder)
+
+
+def test_swapped_paths_keep_the_original(source, output):
+    write_safetensors(source, {"a.weight": noise(2, 32), "b.weight": noise(2, 32)})
+    run(source, "-o", output, "--keep", "b")
+    with refused("'a.weight' unquantized", FileExistsError):
+        run(output, "-o", source)
+    assert not quantized_axes(source)
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "cause"),
+    [
+        ({}, [], "No float matrix"),
+        ({"bias": noise(64), "narrow": noise(64, 4)}, [], "No float matrix"),
+        ({"w": random_tensor("mxfp4", (2, 32))}, [], "quantized already"),
+        ({"w": noise(2, 32)}, ["--keep", "w"], "--keep"),
+        ({"w": noise(2, 40)}, ["--layout", "gguf"], "multiple of 32"),
+    ],
+)
+def test_nothing_to_quantize_is_an_error(source, output, tree, options, cause):
+    jaxmx.save_checkpoint(source, tree)
+    with refused(f"nothing to quantize.*{cause}"):
+        run(source, "-o", output, *options)
+    assert not output.exists()
+
+
+def formats(path):
+    return {tensor.name: tensor.type for tensor in describe_checkpoint(path).tensors}
+
+
+@pytest.mark.parametrize(
+    ("table", "head", "hidden"),
+    [
+        ("model.embed_tokens.weight", "lm_head.weight", "model.layers.0.mlp.up_proj.weight"),
+        ("transformer.wte.weight", None, "transformer.h.0.mlp.c_fc.weight"),
+        ("token_embd.weight", "output.weight", "blk.0.attn_output.weight"),
+        ("gpt_neox.embed_in.weight", "embed_out.weight", "gpt_neox.layers.0.dense.weight"),
+        ("shared.weight", "lm_head.weight", "mlp.shared_expert.weight"),
+        ("tok_emb", "final.weight", "blocks.0.w"),
+        ("Embed_0.embedding", "head.kernel", "embed_proj.kernel"),
+    ],
+)
+def test_embeddings_and_output_matrices_get_mxint8(source, output, table, head, hidden):
+    """The hidden layers have the table's shape too."""
+    names = [name for name in (table, head, hidden, f"1.{hidden}") if name]
+    write_safetensors(
+        source, {n: noise(64, 32).T if "kernel" in n else noise(64, 32) for n in names}
+    )
+    printed = run(source, "-o", output)
+    wanted = {name: "mxint8" if name in (table, head) else "mxfp4" for name in names}
+    assert formats(output) == wanted
+    assert {line.split()[0]: line.split()[-1] for line in printed.splitlines()[1:]} == wanted
+    error = values_of(jaxmx.load_checkpoint(output)[table]) - noise(64, 32)
+    assert np.linalg.norm(error) < 0.01 * np.linalg.norm(noise(64, 32))
+
+
+@pytest.mark.parametrize("layout", ["jaxmx", "gguf", "compressed-tensors"])
+def test_rules_and_layouts_decide_over_embeddings(source, output, layout):
+    write_safetensors(source, {"embed": noise(64, 32), "last": noise(64, 32), "w": noise(2, 32)})
+    printed = run(source, "-o", output, "--layout", layout)
+    default = "mxint8" if layout == "jaxmx" else "float32"
+    assert formats(output) == {"embed": default, "last": default, "w": "mxfp4"}
+    assert ("Left 'embed' as float32" in printed) == (layout != "jaxmx")
+    run(source, "-o", output, "--layout", layout, "--keep", "embed", "--include", "last")
+    assert formats(output) == {"embed": "float32", "last": "mxfp4", "w": "mxfp4"}
+
+
+def test_computed_tables_stay_dense(source, output):
+    angles = np.float32(np.arange(64)[:, None] * 1e4 ** -np.linspace(0, 1, 32))
+    causal = np.tril(np.ones((32, 32), np.float32))
+    by_values = {
+        "a": np.cos(angles).astype(ml_dtypes.bfloat16),
+        "b": np.concatenate([np.sin(angles), np.cos(angles)], axis=1)[None],
+        "c": angles,
+        "d": causal,
+        "e": np.where(causal, 0, -np.inf).astype(np.float32),
+    }
+    names = ["attn.cos_cached", "_sin_cached", "freqs_cis", "causalMask", "encoder.pe"]
+    padded = np.concatenate([np.zeros((1, 32), np.float32), np.tanh(noise(63, 32))])
+    write_safetensors(source, by_values | dict.fromkeys(names, noise(64, 32)) | {"z": padded})
+    run(source, "-o", output)
+    assert list(quantized_axes(output)) == ["z"]

@@ -65,7 +65,8 @@ def types(cli, folder):
     ],
 )
 def test_export_then_run(cli, source, name, options, type):
-    cli("export", f"{source}:{name}", "--input", "@x.npy", *options, "-o", "out")
+    printed = cli("export", f"{source}:{name}", "--input", "@x.npy", *options, "-o", "out")
+    assert ("[64, 32]  mxfp4" in printed) == (type == "mxfp4")
     cli("run", "out", "--input", "@x.npy", "--output", "y.npy")
     np.testing.assert_array_equal(np.load("y.npy"), np.maximum(X @ W, 0))
     assert types(cli, "out") == [type]

@@ -57,9 +57,9 @@ def test_npy_files_as_people_have_them(cli, folder, x):
 def test_several_inputs_and_outputs(cli, folder):
     np.save("n.npy", np.int64(-5))
     inputs = ["run", folder, "--entry", "two", "--input", "@n.npy", "--input", "3xbf16=1,2,0.25"]
-    cli(*inputs, "-o", "n.npy", "-o", "@h.npy")
-    assert np.load("n.npy") == -4 and np.load("h.npy").tolist() == [2, 4, 0.5]
-    assert "gives 2 results" in cli.error(*inputs, "-o", "n.npy")
+    cli(*inputs, "-o", "m.npy", "-o", "@h.npy")
+    assert np.load("m.npy") == -4 and np.load("h.npy").tolist() == [2, 4, 0.5]
+    assert "gives 2 results" in cli.error(*inputs, "-o", "m.npy")
     np.save("n.npy", np.int64(128))
     assert "128, which does not fit int8" in cli.error(*inputs)
 
