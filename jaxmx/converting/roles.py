@@ -19,11 +19,12 @@ _NOT_A_WEIGHT = _words(
     r"|token_types?|pos|positions?|positional|pos(ition)?emb[a-z]*|w?pe|rope|rotary|alibi"
     r"|cos|sin|sincos|sinusoid(s|al)?|freqs?|[a-z]*masks?|tri[lu]"
 )
-_TABLE = _words(r"[a-z]*(?<!un)embed[a-z]*|embd|embs?|tokemb|wte|(?<![^.])shared(?=\.|$)|vocab")
+_TABLE = _words(r"[a-z]*(?<!un)embed[a-z]*|embd|embs?|tokemb|wte|(?<![^.])shared(?=\.|$)")
 _OUTPUT = re.compile(
     r"(^|[./])(lm_?head|head|output|out|logits|unembed[a-z]*|embed_out|proj_out|decoder"
     r"|output_(layer|projection)|logits_dense|to_logits)([./](weight|kernel|w))?([./]value)?$"
 )
+_LAYER_INDEX = re.compile(r"(^|[./_])\d+[./]")
 _PARAMETER = re.compile(r"weights?|kernel|w|embeddings?")
 _ROWS_TESTED = 64
 
@@ -73,7 +74,7 @@ def vocabulary_matrices(entries: Collection[Entry]) -> set[str]:
         alike = others.get(shape, [])
         # Hidden layers can have that shape too. They are several, and have numbers.
         outer = [name for name in alike if not re.search(r"\d", name)]
-        named = [name for name in outer if _OUTPUT.search(name.lower())]
+        named = [n for n in alike if _OUTPUT.search(n.lower()) and not _LAYER_INDEX.search(n)]
         found.update(named or outer or (alike if len(alike) == 1 else []))
     return found
 
