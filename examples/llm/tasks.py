@@ -13,12 +13,13 @@ PROMPT_CHUNK = 32  # a prompt goes in by pieces of one shape, so that any length
 
 def quantize(model, params, format="mxfp4", embedding="mxint8", calibration=None):
     """Pack the blocks' linear layers, and the embedding. `calibration` is windows of tokens."""
+    tables = dict.fromkeys({"embedding", "head"} & params.keys(), embedding)
     return jaxmx.quantize_params(
         model,
         params,
         np.zeros(2, np.int32),
-        format=embedding,
-        rules={"blocks": format},
+        format=format,
+        rules=tables,
         calibration=None if calibration is None else [(window,) for window in calibration],
     )
 

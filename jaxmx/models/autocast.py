@@ -7,10 +7,12 @@ from typing import Any
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import get_format, get_scale_rule
 from jaxmx.models.interpreter.evaluation import Interpreter
+from jaxmx.models.interpreter.layers import SHORTEST_CONTRACTION, has_weighted_layer
 from jaxmx.models.interpreter.model import Model, check_callable
 from jaxmx.models.paths import Rules, format_name
 from jaxmx.models.training.in_flight import Quantizer
 from jaxmx.models.training.policy import Policy
+from jaxmx.tensor import is_mx
 
 
 def autocast(
@@ -24,9 +26,9 @@ def autocast(
     """Return `fn` with its matmuls as `jaxmx.dot_general`, taking MXTensors in place of arrays.
 
     With formats, a dot that has a weight, an operand that derives from `fn`'s first argument
-    alone, also quantizes as it runs, with straight-through gradients. `rules` maps a glob over
-    that argument's paths to another format for those weights, or to None to keep their dots in
-    bf16. Unless `scale` names a rule, weights use `mse`, and the rest `rceil`.
+    and constants alone, also quantizes as it runs, with straight-through gradients. `rules` maps a
+    glob over that argument's paths to another format for those weights, or to None to keep their
+    dots in bf16. Unless `scale` names a rule, weights use `mse`, and the rest `rceil`.
     """
     check_callable(fn)
     if scale is not None:
@@ -44,12 +46,13 @@ def autocast(
     def cast(*args: Any, **kwargs: Any) -> Any:
         model = Model(fn, args, kwargs)
         policy.rules.check(model.names)
-        result = model.run(interpreter, model.inputs)
-        if quantizes and not policy.has_met_weight:
+        packed = {name for name, leaf in model.leaves.items() if is_mx(leaf)}
+        if quantizes and not has_weighted_layer(model.jaxpr, model.sources, packed):
             raise JaxmxValueError(
                 f"{getattr(fn, '__name__', 'fn')} has no weight to quantize: no operand of a "
-                "matmul derives from its first argument alone; pass the parameters first"
+                f"matmul of default precision, over {SHORTEST_CONTRACTION} elements or more, "
+                "derives from its first argument alone; pass the parameters first"
             )
-        return result
+        return model.run(interpreter, model.inputs)
 
     return cast

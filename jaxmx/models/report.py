@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmx import codec, files, jaxprs
+from jaxmx import codec, files
 from jaxmx.array_codec import OPS, in_blocks
 from jaxmx.errors import JaxmxImportError, JaxmxValueError
 from jaxmx.formats import FORMATS
@@ -19,7 +19,8 @@ from jaxmx.models.autocast import autocast
 from jaxmx.models.interpreter.evaluation import Use
 from jaxmx.models.interpreter.model import Model, is_array, split_arrays
 from jaxmx.models.paths import named_leaves
-from jaxmx.models.quantizing.weights import is_dense_matrix
+from jaxmx.models.quantizing.tables import find_tables
+from jaxmx.models.quantizing.weights import find_weights, is_dense_matrix
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.tensor import MXTensor, is_mx
 
@@ -42,13 +43,17 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table. The errors are over all float outputs, against the original model."""
+    """Prints as a table. The last three figures compare outputs with the original model's.
+
+    Each is None if there is no output of its kind.
+    """
 
     layers: tuple[Layer, ...]
     original_bytes: int
     bytes: int
-    relative_error: float
-    max_error: float
+    relative_error: float | None  # over all float outputs
+    max_error: float | None
+    changed: float | None  # the share of integer and boolean outputs that differ
 
     def to_dict(self) -> dict[str, Any]:
         """The same figures as plain Python values, with the layers by name."""
@@ -74,7 +79,10 @@ class Report:
         lines = [line.format(*row).rstrip() for row in rows]
         ratio = self.original_bytes / max(self.bytes, 1)
         lines.append(f"size: {self.original_bytes:,} -> {self.bytes:,} bytes ({ratio:.2f}x)")
-        lines.append(f"output error: {self.relative_error:.2%} (largest {self.max_error:.3g})")
+        if self.relative_error is not None:
+            lines.append(f"output error: {self.relative_error:.2%} (largest {self.max_error:.3g})")
+        if self.changed is not None:
+            lines.append(f"integer outputs changed: {self.changed:.2%}")
         return "\n".join(lines)
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
@@ -114,20 +122,41 @@ def report(fn: Callable[..., Any], params: Any, quantized: Any, *args: Any) -> R
     _check_alike(before, after)
     model = Model(fn, (quantized, *args))
     uses = model.uses(model.inputs)
+    found = find_weights(model, find_tables(model), lambda _: None)
+    weights = {name for name, weight in found.items() if not weight.is_on_request}
     layers = [
-        _layer(name, before[name], leaf, [use for use in uses if use.name == name])
+        _layer(name, before[name], leaf, [use for use in uses if use.name == name], name in weights)
         for name, leaf in after.items()
         if is_mx(leaf) or is_dense_matrix(leaf)
     ]
     exact, actual = _outputs(fn, params, args), _outputs(autocast(fn), quantized, args)
-    # Equal infinities, as of masked logits, are no error.
-    with np.errstate(all="ignore"):
-        miss = np.where(actual == exact, 0, actual - exact)
-        relative = np.linalg.norm(miss) / np.linalg.norm(exact[np.isfinite(exact)])
-    errors = (float(relative), float(abs(miss).max())) if miss.any() else (0.0, 0.0)
-    return Report(
-        tuple(layers), _size(before), _size(after), *(errors if exact.size else [math.nan] * 2)
+    errors, changed = _float_errors(exact, actual), _share_changed(exact, actual)
+    return Report(tuple(layers), _size(before), _size(after), *errors, changed)
+
+
+def _float_errors(*outputs: list[np.ndarray]) -> tuple[float | None, float | None]:
+    exact, actual = (
+        np.concatenate([[], *(_widened(y) for y in each if jnp.issubdtype(y.dtype, jnp.inexact))])
+        for each in outputs
     )
+    if not exact.size:
+        return None, None
+    # Equal infinities, as of masked logits, are no error, and nor is a NaN that was there before.
+    with np.errstate(all="ignore"):
+        miss = np.where((actual == exact) | (np.isnan(actual) & np.isnan(exact)), 0, actual - exact)
+        relative = np.linalg.norm(miss) / np.linalg.norm(exact[np.isfinite(exact)])
+    return (float(relative), float(abs(miss).max())) if miss.any() else (0.0, 0.0)
+
+
+def _widened(y: np.ndarray) -> np.ndarray:
+    return y.astype(np.complex128 if np.iscomplexobj(y) else np.float64).ravel()
+
+
+def _share_changed(exact: list[np.ndarray], actual: list[np.ndarray]) -> float | None:
+    pairs = zip(exact, actual, strict=True)
+    differences = [a != b for a, b in pairs if not jnp.issubdtype(a.dtype, jnp.inexact)]
+    count = sum(each.size for each in differences)
+    return sum(int(each.sum()) for each in differences) / count if count else None
 
 
 def _check_alike(before: dict[str, Any], after: dict[str, Any]) -> None:
@@ -146,21 +175,22 @@ def _size(leaves: dict[str, Any]) -> int:
     return sum(int(leaf.nbytes) for leaf in leaves.values() if is_array(leaf))
 
 
-def _outputs(fn: Callable[..., Any], params: Any, args: Sequence[Any]) -> np.ndarray:
+def _outputs(fn: Callable[..., Any], params: Any, args: Sequence[Any]) -> list[np.ndarray]:
     arrays, rebuild = split_arrays((params, *args))
 
     def flat(arrays: list[Any]) -> list[jax.Array]:
-        outputs, _ = jaxprs.split_static(_decoded(fn(*rebuild(arrays))))
-        return [y for y in map(jnp.asarray, outputs) if jnp.issubdtype(y.dtype, jnp.floating)]
+        outputs, _ = split_arrays(_decoded(fn(*rebuild(arrays))))
+        arrays = list(map(jnp.asarray, outputs))
+        return [y for y in arrays if not jnp.issubdtype(y.dtype, jax.dtypes.prng_key)]
 
-    return np.concatenate([[], *(np.asarray(y, np.float64).ravel() for y in jax.jit(flat)(arrays))])
+    return list(map(np.asarray, jax.jit(flat)(arrays)))
 
 
 def _decoded(tree: Any) -> Any:
     return jax.tree.map(lambda x: dequantize(x) if is_mx(x) else x, tree, is_leaf=is_mx)
 
 
-def _layer(name: str, original: Any, leaf: Any, uses: list[Use]) -> Layer:
+def _layer(name: str, original: Any, leaf: Any, uses: list[Use], is_weight: bool) -> Layer:
     signal, noise, clipped = map(float, _measure(original, leaf))
     with np.errstate(all="ignore"):
         snr = float(10 * np.log10(np.divide(signal, noise))) if noise else math.inf
@@ -170,7 +200,7 @@ def _layer(name: str, original: Any, leaf: Any, uses: list[Use]) -> Layer:
         format, route = leaf.format, route or "unused"
     else:
         format, route = leaf.dtype.name, "dense"
-        reason = "not quantized" if uses else "not the weight of a matmul"
+        reason = "not quantized" if is_weight else "not the weight of a matmul"
     return Layer(name, leaf.shape, format, int(leaf.nbytes), snr, clipped, route, reason)
 
 

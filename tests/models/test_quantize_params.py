@@ -95,7 +95,7 @@ def test_one_array_at_two_paths_becomes_one_tensor(calibration):
     params = dict.fromkeys(["embedding", "head"], normal(0, 16, 64))
     result = jaxmx.quantize_params(model, params, TOKENS, calibration=calibration)
     assert result["embedding"] is result["head"]
-    assert relative_error(decoded(result)["head"], params["head"]) < 0.12
+    assert relative_error(decoded(result)["head"], params["head"]) < 0.012
 
 
 def test_the_first_rule_that_matches_a_path_or_its_prefix_wins():

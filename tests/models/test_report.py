@@ -85,3 +85,20 @@ def test_it_saves_a_plot(found, tmp_path, monkeypatch):
 def test_trees_that_do_not_match_are_named(params, quantized, message):
     with pytest.raises(jaxmx.JaxmxError, match=message):
         jaxmx.report(model, params, quantized, TOKENS)
+
+
+def test_labels_are_judged_by_the_share_that_changed():
+    def label(w, x):
+        return (x @ w).argmax(1)
+
+    w, x = normal(0, 64, 64), bf16(normal(1, 200, 64))
+    packed = pack(w, 0)
+    expected = np.mean(label(w, x) != label(np.asarray(decoded(packed), np.float64), x))
+    found = jaxmx.report(label, w, packed, x)
+    assert found.changed == expected > 0
+    assert found.relative_error is found.max_error is None
+    assert str(found).splitlines()[-1] == f"integer outputs changed: {expected:.2%}"
+    assert "nan" not in str(found)
+    both = jaxmx.report(lambda w, x: (x @ w, label(w, x)), w, packed, x)
+    assert both.changed == expected
+    assert both.relative_error == pytest.approx(relative_error(x @ decoded(packed), x @ w), 1e-3)

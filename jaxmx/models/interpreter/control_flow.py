@@ -14,12 +14,13 @@ from jaxmx import jaxprs
 from jaxmx.jax_private.versions import scan_counts
 from jaxmx.models.interpreter.contraction import as_numbers
 from jaxmx.models.interpreter.evaluation import Interpreter, rule_for
+from jaxmx.models.interpreter.flow import PLAIN_CALLS, body_of, open_jaxpr
 from jaxmx.models.interpreter.packed import Packed, is_packed
-from jaxmx.models.interpreter.sources import Source, body_of, in_loop, open_jaxpr
+from jaxmx.models.interpreter.sources import SOURCES, Source
 from jaxmx.primitives.dot_general import dot_general_p
 
 
-@rule_for("closed_call", "call", "eval_jaxpr")
+@rule_for(*PLAIN_CALLS)
 def _call(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     return run(body_of(equation), inputs, sources)
 
@@ -102,7 +103,7 @@ def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list
     params, body = equation.params, equation.params["jaxpr"]
     constants, carried = scan_counts(equation)
     end = constants + carried
-    sources = in_loop(body, sources, slice(constants, end))
+    sources = SOURCES.in_loop(body, sources, slice(constants, end))
     stacks = [
         run.decode(x, "scan runs along its block axis") if is_packed(x) and not x.axis else x
         for x in inputs[end:]
@@ -128,7 +129,7 @@ def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list
 def _while(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     params, body = equation.params, equation.params["body_jaxpr"]
     start, constants = params["cond_nconsts"], params["body_nconsts"]
-    body_sources = in_loop(body, sources[start:], slice(constants, None))
+    body_sources = SOURCES.in_loop(body, sources[start:], slice(constants, None))
     test_sources = sources[:start] + body_sources[constants:]
 
     def test(carry: list[Any]) -> Any:

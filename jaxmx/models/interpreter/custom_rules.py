@@ -14,8 +14,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import JaxprEqn
 
 from jaxmx.models.interpreter.evaluation import Interpreter, bind, rule_for
+from jaxmx.models.interpreter.flow import body_of
 from jaxmx.models.interpreter.packed import abstract, is_packed
-from jaxmx.models.interpreter.sources import DATA, Source, body_of
+from jaxmx.models.interpreter.sources import DATA, Source
 
 _RETURNED = "a function with a custom derivative returns it"
 
@@ -24,10 +25,11 @@ def _interpret(
     run: Interpreter,
     function: Callable[..., Any],
     inputs: Sequence[Any],
-    sources: Sequence[Source] | None = None,
+    sources: Sequence[Source] = (),
 ) -> Any:
+    """`sources` are those of the first inputs. The rest are data."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*map(abstract, inputs))
-    results = run(jaxpr, inputs, [DATA] * len(inputs) if sources is None else sources)
+    results = run(jaxpr, inputs, [*sources, *[DATA] * (len(inputs) - len(sources))])
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -60,7 +62,8 @@ def _custom_jvp(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources
             return jax.jvp(function, varied, list(values[len(primals) :]))
 
         plain = Interpreter()
-        results, changes = _interpret(plain, original, [*primals, *(tangents[i] for i in places)])
+        values = [*primals, *(tangents[i] for i in places)]
+        results, changes = _interpret(plain, original, values, sources)
         return call(*primals) if run.policy else plain.decode_all(results, _RETURNED), changes
 
     call.defjvp(derivative, symbolic_zeros=True)

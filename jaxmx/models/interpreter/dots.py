@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxmx.models.interpreter import ragged, views
 from jaxmx.models.interpreter.contraction import Sides, as_sides, contract, in_step
 from jaxmx.models.interpreter.evaluation import Interpreter, Use, bind, rule_for
+from jaxmx.models.interpreter.layers import is_layer, is_real
 from jaxmx.models.interpreter.packed import Packed, is_packed
-from jaxmx.models.interpreter.sources import Source, join
-from jaxmx.models.training.in_flight import Plan, quantized_dot
+from jaxmx.models.interpreter.sources import Source, factors, rotated_operand
 from jaxmx.primitives.common import from_f32
 from jaxmx.primitives.dot_general import Side, split_operands
 from jaxmx.primitives.round_bf16 import round_bf16
@@ -24,8 +23,10 @@ from jaxmx.tensor import MXTensor
 @rule_for("dot_general")
 def _dot(run: Interpreter, equation: JaxprEqn, operands: list[Any], sources: list[Source]) -> Any:
     sides = as_sides(equation.params["dimension_numbers"])
+    if rotated_operand(equation, sources) is not None:
+        return bind(equation, run.decode_all(operands, "a constant rotates it"))
     operands = _decode_misaligned(run, operands, sides)
-    if _is_left_alone(equation, operands, sides):
+    if _is_left_alone(run, equation, operands, sources):
         return bind(equation, run.decode_all(operands, "the dot is not one of real numbers"))
     return [_as_result(_multiply(run, equation, operands, sides, sources), equation)]
 
@@ -40,7 +41,7 @@ def _own_dot(run: Interpreter, equation: JaxprEqn, arrays: list[Any], sources: l
     ]
     sides = (Side(*lhs[:2]), Side(*rhs[:2]))
     operands = _decode_misaligned(run, operands, sides)
-    return [_multiply(run, equation, operands, sides, [*map(join, split_operands(sources, lhs))])]
+    return [_multiply(run, equation, operands, sides, sources)]
 
 
 @rule_for("ragged_dot_general")
@@ -48,7 +49,7 @@ def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: li
     numbers = equation.params["ragged_dot_dimension_numbers"]
     lhs, rhs = sides = as_sides(numbers.dot_dimension_numbers)
     x, experts, sizes = inputs
-    if _is_left_alone(equation, [x, experts], sides) or 0 in (*x.shape, *experts.shape):
+    if _is_left_alone(run, equation, [x, experts], sources) or 0 in (*x.shape, *experts.shape):
         return bind(equation, run.decode_all(inputs, "the dot is not one of real numbers"))
     ranks = (x.ndim, experts.ndim, sizes.ndim, len(lhs.contracted), len(lhs.batch))
     is_plain = ranks == (2, 3, 1, 1, 0) and equation.params["group_offset"] is None
@@ -69,7 +70,7 @@ def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: li
     else:
         experts = jnp.take(experts, tiles.groups, axis=0, mode="clip")
     batched = (Side((2,), (0,)), Side((1,), (0,)))
-    tiled = _multiply(run, equation, [tiles.gather(x), experts], batched, sources[:2])
+    tiled = _multiply(run, equation, [tiles.gather(x), experts], batched, sources)
     return [_as_result(tiles.scatter(tiled), equation)]
 
 
@@ -85,32 +86,18 @@ def _decode_misaligned(run: Interpreter, operands: Sequence[Any], sides: Sides) 
     return [a, b]
 
 
-def _asks_for_precision(equation: JaxprEqn) -> bool:
-    precision = equation.params.get("precision")
-    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
-        return lax.Precision.HIGHEST in precision
-    return precision not in (
-        None,
-        lax.Precision.DEFAULT,
-        lax.Precision.HIGH,
-        lax.DotAlgorithmPreset.DEFAULT,
-    )
-
-
 def _contracted_size(x: Any, side: Side) -> int:
     return math.prod(x.shape[axis] for axis in side.contracted)
 
 
-def _is_left_alone(equation: JaxprEqn, operands: Sequence[Any], sides: Sides) -> bool:
-    dtypes = [x.dtype for x in operands]
-    result: Any = equation.outvars[0].aval
-    if not jnp.issubdtype(result.dtype, jnp.floating):
-        return True
+def _is_left_alone(
+    run: Interpreter, equation: JaxprEqn, operands: Sequence[Any], sources: Sequence[Source]
+) -> bool:
     if any(map(is_packed, operands)):
-        return False
-    is_integer = not any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
-    is_outer_product = _contracted_size(operands[0], sides[0]) <= 1
-    return is_integer or is_outer_product or _asks_for_precision(equation)
+        return not is_real(equation)
+    # With no formats the first argument need not be weights, as in `probabilities @ positions`.
+    has_fixed_integers = any(side.is_constant and side.is_integers for side in sources[:2])
+    return not is_layer(equation, sources) or (has_fixed_integers and not run.policy)
 
 
 def _as_real(x: Any) -> Any:
@@ -125,7 +112,8 @@ def _multiply(
     sources: Sequence[Source],
 ) -> jax.Array:
     operands = list(map(_as_real, operands))
-    is_incidental = _asks_for_precision(equation) or _contracted_size(operands[0], sides[0]) <= 1
+    is_incidental = not is_layer(equation, sources)
+    sources = factors(equation, sources)
     for x, side, source in zip(operands, sides, sources, strict=True):
         if is_packed(x):
             run.uses.add(Use(x.name, "kernel", is_weight=x.ndim > 1 and not is_incidental))
@@ -135,14 +123,8 @@ def _multiply(
             for name in source.matrices:
                 axis = {-1: -2, -2: -1}.get(last, last) if name in source.swapped else last
                 run.uses.add(Use(name, "dense", lengths=lengths, axis=axis))
-    chosen = run.policy and run.policy.choose(operands, sources)
-    if not chosen or not sides[0].contracted:
-        return contract(operands, sides, run.dot)
-    # Blocks follow those of a packed operand, or else the weight's last contracted axis.
-    lead = max((0, 1), key=lambda i: (is_packed(operands[i]), sources[i].is_weight, i))
-    axes = sides[lead].contracted
-    pair = axes.index(operands[lead].axis if is_packed(operands[lead]) else max(axes))
-    return quantized_dot(Plan(sides, *chosen, pair), operands)
+    quantized = run.policy.multiply(operands, sides, sources) if run.policy else None
+    return contract(operands, sides, run.dot) if quantized is None else quantized
 
 
 def _as_result(y: jax.Array, equation: JaxprEqn) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,10 @@ from jax.extend import core, source_info_util
 
 from jaxmx import jaxprs
 from jaxmx.models.interpreter import views
-from jaxmx.models.interpreter.contraction import Dot, packed_dot
+from jaxmx.models.interpreter.contraction import Dot, Sides, packed_dot
+from jaxmx.models.interpreter.flow import open_jaxpr
 from jaxmx.models.interpreter.packed import is_packed
-from jaxmx.models.interpreter.sources import (
-    DATA,
-    DOTS,
-    Source,
-    Sources,
-    is_matrix,
-    join,
-    open_jaxpr,
-)
-from jaxmx.models.training.policy import Policy
+from jaxmx.models.interpreter.sources import DOTS, LOOKUPS, SOURCES, Source, is_matrix, join
 
 
 class Use(NamedTuple):
@@ -34,6 +26,13 @@ class Use(NamedTuple):
     is_weight: bool = False  # whether this use shows a weight that is blocked along the right axis
     lengths: tuple[int, ...] = ()  # of what a dense matmul contracts
     axis: int = -1  # the leaf's axis that this most likely is
+
+
+class Policy(Protocol):
+    def multiply(
+        self, operands: Sequence[Any], sides: Sides, sources: Sequence[Source]
+    ) -> jax.Array | None:
+        """A layer's result with its operands quantized, or None if it is to be a plain dot."""
 
 
 Rule = Callable[["Interpreter", core.JaxprEqn, list[Any], list[Source]], Sequence[Any]]
@@ -66,7 +65,7 @@ class Interpreter:
 
     def __call__(self, jaxpr: Any, inputs: Sequence[Any], sources: Sequence[Source]) -> list[Any]:
         constants, jaxpr = getattr(jaxpr, "consts", ()), open_jaxpr(jaxpr)
-        known = Sources(jaxpr, sources)
+        sources_of = SOURCES.trace(jaxpr, sources)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
         last_reader = {id(atom): equation for equation in jaxpr.eqns for atom in equation.invars}
         last_reader.update(dict.fromkeys(map(id, jaxpr.outvars)))
@@ -79,7 +78,7 @@ class Interpreter:
             names = source_info_util.current_name_stack() + origin.name_stack
             context = source_info_util.user_context(origin.traceback, name_stack=names)
             with context, equation.ctx.manager:
-                results = self._apply(equation, read(equation.invars), known.of(equation.invars))
+                results = self._apply(equation, read(equation.invars), sources_of(equation.invars))
             values.update(zip(equation.outvars, results, strict=True))
             # Outside of jit these are real arrays, which should not pile up.
             for atom in equation.invars:
@@ -117,11 +116,9 @@ class Interpreter:
                 is_weight = kernel.axis == equation.params["dimension_numbers"].rhs_spec[1]
                 operands[1] = self.decode(kernel, "a convolution uses it", is_weight=is_weight)
             return bind(equation, self.decode_all(operands, f"{name} needs its values"))
-        if name in ("gather", "dynamic_slice") and not (
-            is_packed(view) and is_matrix(equation.params["slice_sizes"])
-        ):
+        if name in LOOKUPS and not (is_packed(view) and is_matrix(equation.params["slice_sizes"])):
             # Rows that the model's own routing picks are an expert's biases, not an embedding.
-            is_table = join(sources[1:]) == DATA and operands[0].ndim > 1
+            is_table = join(sources[1:]).is_given and operands[0].ndim > 1
             self.uses.add(Use(operands[0].name, "lookup", is_weight=is_table))
             return [view.decode() if is_packed(view) else view]
         return view if equation.primitive.multiple_results else [view]

@@ -59,6 +59,7 @@ class Model:
         self.inputs = [x.__jax_array__() if _is_array_like(x) else x for x in arrays]
         first = jax.tree.leaves_with_path(args[0], is_leaf=is_mx) if args else []
         self.names = [path_name(path) for path, leaf in first if is_array(leaf)]
+        self.leaves = dict(zip(self.names, self.inputs, strict=False))
 
         def flat(*arrays: Any) -> list[Any]:
             args, kwargs = rebuild(arrays)
@@ -68,17 +69,17 @@ class Model:
 
         flat.__name__ = getattr(fn, "__name__", "function")
         self.jaxpr = jax.make_jaxpr(flat)(*map(abstract, self.inputs))
+        self.sources = sources.of_inputs(self.jaxpr, self.names)
 
     def run(self, interpreter: Interpreter, inputs: Sequence[Any]) -> Any:
         """The function's result, for inputs of the traced shapes that may be packed."""
         others = len(inputs) - len(self.names)
         named = zip(inputs, self.names + [""] * others, strict=True)
         values = [as_packed(x, name) if is_mx(x) else x for x, name in named]
-        origins = [*map(sources.of_leaf, self.names), *[sources.DATA] * others]
         given = {id(value): x for value, x in zip(values, inputs, strict=True) if is_mx(x)}
         outputs = [
             given[id(y)] if id(y) in given else interpreter.decode(y, "the function returns it")
-            for y in interpreter(self.jaxpr, values, origins)
+            for y in interpreter(self.jaxpr, values, self.sources)
         ]
         return self._rebuild_outputs(jax.tree.unflatten(self._output_structure, outputs))
 

@@ -10,14 +10,18 @@ import numpy as np
 
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import E4M3, FORMATS, Format, get_scale_rule
+from jaxmx.models.interpreter.layers import SHORTEST_CONTRACTION
 from jaxmx.models.interpreter.model import Model
 from jaxmx.models.paths import Rules, format_name, matches, named_leaves
 from jaxmx.models.quantizing import gptq
 from jaxmx.models.quantizing.calibration import Calibration
+from jaxmx.models.quantizing.tables import find_tables
 from jaxmx.models.quantizing.weights import Weight, find_weights, standing_for
 from jaxmx.primitives.quantize import quantize
 from jaxmx.tensor import MXTensor, is_mx
 
+# At 4 bits an embedding's errors cost a language model more than those of all of its layers.
+TABLE_FORMAT = "mxint8"
 ELEMENTS_AT_ONCE = 1 << 22  # the scale search holds several copies of what it works on
 
 _quantize = jax.jit(quantize, static_argnums=(1, 2, 3))
@@ -35,6 +39,7 @@ def quantize_params(
 ) -> Any:
     """Return `params` with the weights of `fn(params, *args)` as MXTensors, for `autocast(fn)`.
 
+    Embedding tables, and output matrices of their shape, get mxint8 in place of `format`.
     `rules` maps a glob over the leaves' paths to another format, or to None to leave them alone.
     `calibration`, an iterable of `args` tuples, turns on GPTQ and a search of each row's factor;
     `row_factors=False` leaves that search out, for checkpoint layouts that cannot store one.
@@ -45,8 +50,11 @@ def quantize_params(
         raise JaxmxTypeError(f"calibration must be an iterable of tuples, not {calibration!r}")
     leaves = named_leaves(params)
     by_path.check(leaves)
-    formats = {name: by_path.format_for(name, default) for name in leaves}
-    weights = find_weights(Model(fn, (params, *args)), formats.get)
+    model = Model(fn, (params, *args))
+    tables = find_tables(model)
+    defaults = dict.fromkeys(tables.embeddings | tables.heads, default and TABLE_FORMAT)
+    formats = {name: by_path.format_for(name, defaults.get(name, default)) for name in leaves}
+    weights = _wanted(find_weights(model, tables, formats.get), by_path)
     _check_weights(fn, weights, leaves, by_path)
     blockings = {
         name: (FORMATS[chosen], weight.axis)
@@ -91,6 +99,21 @@ def _progress_bar() -> Any:
     return Progress(console=console, disable=not (console.is_terminal or console.is_jupyter))
 
 
+def _wanted(found: Mapping[str, Weight], rules: Rules) -> dict[str, Weight]:
+    """The true weights, and any other matrix whose rule cannot have been meant for those."""
+    true = [name for name, weight in found.items() if not weight.is_on_request]
+    requests = [
+        glob
+        for glob, format in rules.formats.items()
+        if format and not any(matches(glob, name) for name in true)
+    ]
+    return {
+        name: weight
+        for name, weight in found.items()
+        if not weight.is_on_request or rules.first_match(name) in requests
+    }
+
+
 def _check_weights(
     fn: Any, weights: Mapping[str, Weight], leaves: Mapping[str, Any], rules: Rules
 ) -> None:
@@ -98,8 +121,9 @@ def _check_weights(
         cause = (
             "its weights are MXTensors already"
             if any(map(is_mx, leaves.values()))
-            else "no float matrix in params reaches a matmul of default precision, a convolution "
-            "or an embedding look-up; fn must take the parameters as its first argument"
+            else "no float matrix in params reaches a matmul of default precision over "
+            f"{SHORTEST_CONTRACTION} elements or more, a convolution or an embedding look-up; fn "
+            "must take the parameters as its first argument"
         )
         raise JaxmxValueError(f"{getattr(fn, '__name__', 'fn')} has no weight to quantize: {cause}")
     for glob, format in rules.formats.items():

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jaxmx.formats import FORMATS, Format
 from jaxmx.models.interpreter.evaluation import Use
 from jaxmx.models.interpreter.model import Model
+from jaxmx.models.quantizing.tables import Tables, is_mask
 from jaxmx.tensor import MXTensor, is_mx
 
 
 class Weight(NamedTuple):
     axis: int
     only_multiplied: bool  # whether every use is a matmul along that axis
+    is_on_request: bool = False  # it can be packed, but is neither a layer's nor an embedding
 
 
 def is_dense_matrix(leaf: Any) -> bool:
@@ -29,12 +31,15 @@ def standing_for(t: MXTensor, dtype: Any) -> MXTensor:
     return dataclasses.replace(t, dtype_name=jax.dtypes.canonicalize_dtype(dtype).name)
 
 
-def find_weights(model: Model, format_of: Callable[[str], str | None]) -> dict[str, Weight]:
+def find_weights(
+    model: Model, tables: Tables, format_of: Callable[[str], str | None]
+) -> dict[str, Weight]:
     """Block the matrices along each axis in turn, last first, and see which reach a matmul."""
-    leaves = dict(zip(model.names, model.inputs, strict=False))
+    leaves = model.leaves
     matrices = {name: leaf for name, leaf in leaves.items() if is_dense_matrix(leaf)}
     multiplied: dict[str, Weight] = {}
     others: dict[str, Weight] = {}
+    on_request: dict[str, Weight] = {}
     for axis in range(-1, -1 - max((len(x.shape) for x in matrices.values()), default=0), -1):
         trial = {
             name: _stand_in(leaf, axis, FORMATS[format_of(name) or "mxfp4"])
@@ -51,15 +56,18 @@ def find_weights(model: Model, format_of: Callable[[str], str | None]) -> dict[s
             own = uses.get(name, [])
             if any(use.kind == "kernel" and use.is_weight for use in own):
                 multiplied[name] = Weight(axis, all(use.kind == "kernel" for use in own))
-            elif name not in others and _is_worth_storing(tensor, own):
-                others[name] = Weight(axis, only_multiplied=False)
-    found = others | multiplied
+            elif _is_worth_storing(tensor, own, name in tables.embeddings, matrices[name]):
+                others.setdefault(name, Weight(axis, only_multiplied=False))
+            elif any(use.kind == "kernel" or use.is_weight for use in own):
+                on_request.setdefault(name, Weight(axis, False, is_on_request=True))
+    found = on_request | others | multiplied
     return {name: found[name] for name in matrices if name in found}
 
 
-def _is_worth_storing(t: MXTensor, uses: list[Use]) -> bool:
+def _is_worth_storing(t: MXTensor, uses: list[Use], is_embedding: bool, leaf: Any) -> bool:
     """Embeddings, convolution kernels and weights that are decoded on their way to a matmul."""
-    is_weight = any(use.is_weight or _contracts(use, t) for use in uses)
+    is_weight = any(use.is_weight and (is_embedding or use.kind != "lookup") for use in uses)
+    is_weight = is_weight or (any(_contracts(use, t) for use in uses) and not is_mask(leaf))
     return is_weight and t.nbytes < math.prod(t.shape) * t.dtype.itemsize
 
 

@@ -4,27 +4,40 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
+from jaxmx.models.interpreter.contraction import Sides
 from jaxmx.models.interpreter.packed import is_packed
 from jaxmx.models.interpreter.sources import Source
 from jaxmx.models.paths import Rules
-from jaxmx.models.training.in_flight import Quantizer
+from jaxmx.models.training.in_flight import Plan, Quantizer, quantized_dot
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
     weights: Quantizer
     activations: Quantizer
     gradients: Quantizer
     rules: Rules
-    has_met_weight: bool = False
 
-    def choose(
+    def multiply(
+        self, operands: Sequence[Any], sides: Sides, sources: Sequence[Source]
+    ) -> jax.Array | None:
+        chosen = self._choose(operands, sources)
+        if not chosen or not sides[0].contracted:
+            return None
+        # Blocks follow those of a packed operand, or else the weight's last contracted axis.
+        lead = max((0, 1), key=lambda i: (is_packed(operands[i]), sources[i].is_weight, i))
+        axes = sides[lead].contracted
+        pair = axes.index(operands[lead].axis if is_packed(operands[lead]) else max(axes))
+        return quantized_dot(Plan(sides, *chosen, pair), operands)
+
+    def _choose(
         self, operands: Sequence[Any], sources: Sequence[Source]
     ) -> tuple[tuple[Quantizer, ...], Quantizer] | None:
         """The quantizers of a dot's operands and of its gradient, or None for a plain dot."""
         if not any(source.is_weight for source in sources):
             return None
-        self.has_met_weight = True
         quantizers = []
         for x, source in zip(operands, sources, strict=True):
             quantizer = self.weights if source.is_weight else self.activations
