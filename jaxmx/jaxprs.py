@@ -12,6 +12,8 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.extend.core.primitives import closed_call_p
 
+from jaxmx import plain_objects
+
 # JAX then attributes each operation to the line that called jaxmx, as it does for jax.numpy.
 source_info_util.register_exclusion(f"{Path(__file__).parent}{os.sep}")
 
@@ -42,6 +44,24 @@ def split_static(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return [leaf for place, leaf in enumerate(leaves) if place not in static], rebuild
 
 
+def refuse_hidden_arrays(tree: Any, what: str) -> None:
+    """Check that no static leaf of a tree holds an array."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not is_dynamic(leaf):
+            plain_objects.refuse_arrays_in(leaf, what + jax.tree_util.keystr(path))
+
+
+def refuse_hidden_tracers(result: Any, arguments: Any) -> None:
+    """Check that a traced function has put no tracer in a static leaf that it made."""
+    if all(map(is_dynamic, jax.tree.leaves(result))):
+        return
+    given = set(map(id, jax.tree.leaves(arguments)))
+    for path, leaf in jax.tree.leaves_with_path(result):
+        if not is_dynamic(leaf) and id(leaf) not in given:
+            what = f"the result{jax.tree_util.keystr(path)}"
+            plain_objects.refuse_arrays_in(leaf, what, plain_objects.is_tracer)
+
+
 def trace(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[ClosedJaxpr, list[Any], Callable[[Sequence[Any]], Any]]:
@@ -51,7 +71,9 @@ def trace(
 
     def flat(*leaves: Any) -> list[Any]:
         args, kwargs = rebuild_inputs(leaves)
-        outputs, rebuild_outputs = split_static(function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        refuse_hidden_tracers(result, (args, kwargs))
+        outputs, rebuild_outputs = split_static(result)
         rebuilders.append(rebuild_outputs)
         return outputs
 

@@ -15,6 +15,7 @@ from jaxmx.checkpoints.writing import write_entries
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.files import PathLike
 from jaxmx.formats import get_format
+from jaxmx.plain_objects import refuse_arrays_in
 from jaxmx.tensor import MXTensor, is_mx
 
 _SCALARS = (bool, int, float, complex)
@@ -29,7 +30,7 @@ def save_checkpoint(
     .gguf, and otherwise "jaxmx". Nothing is rounded: a tensor that the layout cannot hold is an
     error, and then whatever was at `path` is left as it was.
     """
-    named, _ = _flatten(tree)
+    named, _ = _flatten(tree, "tree")
     entries = [_to_entry(name, leaf) for name, leaf in named if _is_data(leaf)]
     if named and not entries:
         raise JaxmxTypeError(
@@ -48,7 +49,7 @@ def load_checkpoint(path: PathLike, like: Any = None) -> Any:
     if like is None:
         with open_checkpoint(path) as checkpoint:
             return {name: _load(entry) for name, entry in checkpoint.entries.items()}
-    named, structure = _flatten(like)
+    named, structure = _flatten(like, "like")
     with open_checkpoint(path, only=[name for name, leaf in named if _is_data(leaf)]) as checkpoint:
         # Every leaf is checked before any data is read.
         found = [_match(name, leaf, checkpoint.entries, path) for name, leaf in named]
@@ -58,9 +59,12 @@ def load_checkpoint(path: PathLike, like: Any = None) -> Any:
         )
 
 
-def _flatten(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+def _flatten(tree: Any, what: str) -> tuple[list[tuple[str, Any]], Any]:
     check_tree(tree, "the tree")
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_mx)
+    for path, leaf in leaves:
+        if not _is_data(leaf):
+            refuse_arrays_in(leaf, what + jax.tree_util.keystr(path))
     return [
         (jax.tree_util.keystr(path, simple=True, separator=".") if path else "value", leaf)
         for path, leaf in leaves

@@ -10,13 +10,14 @@ import numpy as np
 
 from jaxmx.checkpoints.entries import quoted
 from jaxmx.errors import DeviceError, DeviceMemoryError, JaxmxTypeError, JaxmxValueError
-from jaxmx.exports import manifest, modules, structure
+from jaxmx.exports import manifest, modules, statics, structure
 from jaxmx.exports.folder import Folder
 from jaxmx.exports.tensors import Tensor, buffers_of, convert, is_tensor, named_leaves
 from jaxmx.files import PathLike
 from jaxmx.jax_private.tracing import is_outside_transformations
 from jaxmx.lowering.iree import linking
 from jaxmx.lowering.iree.program import is_key
+from jaxmx.plain_objects import refuse_arrays_in
 from jaxmx.runtime.choosing import choose_target, device_for
 from jaxmx.runtime.executable import Module
 from jaxmx.runtime.interface import vm_instance
@@ -74,6 +75,8 @@ class Function:
         self._buffers = [tensor.buffers for tensor in entry.inputs]
         # For each structure of arguments that has been seen, its leaves' names.
         self._names: dict[Any, list[str]] = {}
+        # The functions that have passed as static arguments. Describing one takes a while.
+        self._accepted: dict[str, Any] = {}
 
     def __call__(self, *args: Any) -> Any:
         if not is_outside_transformations():
@@ -82,6 +85,7 @@ class Function:
             )
         leaves, tree = jax.tree.flatten(args, is_leaf=is_mx)
         if tree not in self._names:
+            self._check_structure(args)
             self._names[tree] = list(named_leaves(args))
         named = dict(zip(self._names[tree], leaves, strict=True))
         buffers = []
@@ -111,14 +115,39 @@ class Function:
         error = JaxmxTypeError if is_same_shape else JaxmxValueError
         raise error(f"{what} must be {tensor}, but it is {_describe(value)}")
 
+    def _check_structure(self, args: tuple[Any, ...]) -> None:
+        known = self._entry.statics or {}
+        for place, found in statics.containers(args):
+            if known.get(place, found) != found:
+                name, _, kind = place.rpartition(":")
+                raise JaxmxValueError(
+                    f"{self.name} was exported with other static fields in argument "
+                    f"{quoted(name)}, a {kind}; export it again with these"
+                )
+        # Deeper down, None is how a static leaf of a result comes back.
+        for name in (str(place) for place, value in enumerate(args) if value is None):
+            if name in known or name in self._entry.texts:
+                self._check_static(name, None)
+
     def _check_static(self, name: str, leaf: Any) -> None:
-        text = self._entry.texts.get(name)
-        if is_tensor(leaf) or (text is None and isinstance(leaf, str)):
+        texts, known = self._entry.texts, self._entry.statics
+        if name in texts and not is_tensor(leaf):
+            self._check_same(name, texts[name], leaf)
+        elif known is not None and name in known and not is_tensor(leaf):
+            if leaf is None or self._accepted.get(name) is not leaf:
+                self._check_same(name, known[name], statics.describe(leaf))
+                if statics.is_unchanging(leaf):
+                    self._accepted[name] = leaf
+        elif known is not None or is_tensor(leaf) or isinstance(leaf, str):
             raise JaxmxTypeError(f"{self.name} has no argument {quoted(name)}; it is {self!r}")
-        if text is not None and leaf != text:
+        else:  # the export is from before static leaves were recorded
+            refuse_arrays_in(leaf, f"argument {quoted(name)} of {self.name}")
+
+    def _check_same(self, name: str, expected: str, found: Any) -> None:
+        if found != expected:
             raise JaxmxValueError(
-                f"{self.name} was exported with {quoted(text)} as argument {quoted(name)}, "
-                f"but is given {quoted(leaf)}"
+                f"{self.name} was exported with {quoted(expected)} as argument {quoted(name)}, "
+                f"but is given {quoted(found)}; leave it out, or export it again with that"
             )
 
     def __repr__(self) -> str:

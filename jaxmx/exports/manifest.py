@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import types
 import typing
 from typing import Any
 
@@ -30,6 +31,8 @@ class Entry:
     outputs: tuple[Tensor, ...]
     result: Any  # the containers around the outputs
     work: int  # roughly how many elements a call touches
+    # Descriptions of the other static leaves and fields. The first release wrote none.
+    statics: dict[str, str] | None
 
     def __post_init__(self) -> None:
         structure.builder(self.result, len(self.outputs))
@@ -126,6 +129,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any or type(value) is kind:
         return value
+    if origin is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, where)
     if origin is tuple and isinstance(value, list):
         return tuple(_decode(arguments[0], item, f"{where}/{i}") for i, item in enumerate(value))
     if origin is dict and isinstance(value, dict):

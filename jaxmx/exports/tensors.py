@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmx import jaxprs
+from jaxmx import jaxprs, wide_integers
 from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, key_shape, leaf_shapes, quoted
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import FORMATS
@@ -116,11 +116,7 @@ def convert(values: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
     """Cast, unless that would change an integer."""
     if values.dtype == dtype:
         return values
-    if dtype.kind in "iu" and values.size:
-        limits = np.iinfo(dtype)
-        for extreme in (int(values.min()), int(values.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise JaxmxValueError(f"{what} holds {extreme}, which does not fit {dtype}")
+    wide_integers.check_fits(values, dtype, what)
     with np.errstate(over="ignore", invalid="ignore"):
         return values.astype(dtype)
 

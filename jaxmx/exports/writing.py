@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from jaxmx import jaxprs
+from jaxmx import jaxprs, wide_integers
 from jaxmx.checkpoints.nesting import check_tree
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
-from jaxmx.exports import manifest, structure
+from jaxmx.exports import manifest, statics, structure
 from jaxmx.exports.archive import archive_chunks
 from jaxmx.exports.manifest import Entry, Manifest, Needs
 from jaxmx.exports.modules import compile_linked
@@ -110,12 +110,14 @@ class _Traced:
     """One entry. Its program takes `params`, then the arguments, then what it closed over."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], params: Any, weights: Weights) -> None:
+        jaxprs.refuse_hidden_arrays(args, "args")
         named = named_leaves(args)
         inputs = _tensors(named)
         leaves, rebuild_call = jaxprs.split_static(args if params is None else (params, *args))
         closed, _, rebuild = jaxprs.trace(
             _checking_result(function), rebuild_call(list(map(abstract, leaves))), {}
         )
+        wide_integers.check_closures(closed, (function, params))
         program = Program.from_jaxpr(closed)
         self._keys = [
             *weights.keys,
@@ -123,9 +125,16 @@ class _Traced:
             *map(weights.key_of_captured, program.captured),
         ]
         result = rebuild(list(map(jaxprs.bare, program.outputs)))
+        jaxprs.refuse_hidden_arrays(result, "the result")
         texts = {name: leaf for name, leaf in named.items() if isinstance(leaf, str)}
         outputs = _tensors(named_leaves(result))
-        self.entry = Entry(inputs, texts, outputs, structure.describe(result), int(program.work))
+        described = dict(statics.containers(args)) | {
+            name: statics.describe(leaf)
+            for name, leaf in named.items()
+            if not is_tensor(leaf) and name not in texts
+        }
+        work = int(program.work)
+        self.entry = Entry(inputs, texts, outputs, structure.describe(result), work, described)
         self._lowered: dict[bool, jax.stages.Lowered] = {
             kernels: program.lower(kernels=kernels) for kernels in (True, False)
         }

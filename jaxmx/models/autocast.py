@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxmx import jaxprs
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import get_format, get_scale_rule
 from jaxmx.models.interpreter.evaluation import Interpreter
@@ -44,6 +45,8 @@ def autocast(
 
     @functools.wraps(fn, updated=())
     def cast(*args: Any, **kwargs: Any) -> Any:
+        if quantizes:
+            jaxprs.refuse_hidden_arrays(args[:1], "args")
         model = Model(fn, args, kwargs)
         policy.rules.check(model.names)
         packed = {name for name, leaf in model.leaves.items() if is_mx(leaf)}

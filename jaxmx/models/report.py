@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmx import codec, files
+from jaxmx import codec, files, jaxprs
 from jaxmx.array_codec import OPS, in_blocks
 from jaxmx.errors import JaxmxImportError, JaxmxValueError
 from jaxmx.formats import FORMATS
@@ -118,6 +118,7 @@ class Report:
 
 def report(fn: Callable[..., Any], params: Any, quantized: Any, *args: Any) -> Report:
     """Compare `autocast(fn)(quantized, *args)` with `fn(params, *args)`, layer by layer."""
+    jaxprs.refuse_hidden_arrays(params, "params")
     before, after = named_leaves(params), named_leaves(quantized)
     _check_alike(before, after)
     model = Model(fn, (quantized, *args))

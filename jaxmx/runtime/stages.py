@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxmx import wide_integers
 from jaxmx.errors import JaxmxValueError
 from jaxmx.literals import rewrite_mlir
 from jaxmx.lowering.iree.compiling import compile_module, extract_ptx
@@ -29,9 +30,11 @@ class Lowered:
         kernels: bool,
         flatten: Callable[..., list[Any]],
         rebuild: Callable[[Sequence[Any]], Any],
+        wide: Sequence[int],
     ) -> None:
+        """`wide` are the places of the 64-bit integer arguments that must fit 32 bits."""
         self._program, self._target, self._kernels = program, target, kernels
-        self._flatten, self._rebuild = flatten, rebuild
+        self._flatten, self._rebuild, self._wide = flatten, rebuild, wide
 
     def as_text(self, literals: str = "hex") -> str:
         """The portable StableHLO, with its floats in "hex" or "readable" form."""
@@ -71,8 +74,14 @@ class Compiled:
         program, rebuild = self._lowered._program, self._lowered._rebuild
         module = Module(self.vmfb, device_for(self._lowered._target), program.work)
         run = flat_function(module, "main", program.inputs, program.outputs, program.aliases)
-        captured = program.captured
-        return lambda leaves: rebuild(run(leaves + captured if captured else leaves))
+        captured, wide = program.captured, self._lowered._wide
+
+        def call(leaves: list[Any]) -> Any:
+            for place in wide:
+                wide_integers.check(leaves[place], "an argument")
+            return rebuild(run(leaves + captured if captured else leaves))
+
+        return call
 
 
 def flat_function(

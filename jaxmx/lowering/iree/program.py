@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxmx import jaxprs
+from jaxmx import jaxprs, wide_integers
 from jaxmx.lowering import portable
 from jaxmx.lowering.iree import calls, donation
 from jaxmx.lowering.iree.closures import is_buffer, lift_closures
@@ -47,6 +47,8 @@ class Program:
             for place, const in enumerate(closed.consts)
             if is_buffer(const)
         }
+        for array in captured.values():
+            wide_integers.check(array, "an array that the function closes over")
         count = len(closed.in_avals)
 
         def main(*inputs: Any) -> Any:

@@ -63,7 +63,9 @@ class Model:
 
         def flat(*arrays: Any) -> list[Any]:
             args, kwargs = rebuild(arrays)
-            outputs, self._rebuild_outputs = split_arrays(fn(*args, **kwargs))
+            result = fn(*args, **kwargs)
+            jaxprs.refuse_hidden_tracers(result, (args, kwargs))
+            outputs, self._rebuild_outputs = split_arrays(result)
             outputs, self._output_structure = jax.tree.flatten(outputs)
             return outputs
 

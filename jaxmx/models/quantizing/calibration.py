@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmx import array_codec
+from jaxmx import array_codec, jaxprs
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import Format
 from jaxmx.models.interpreter.contraction import Sides, as_matrices, as_numbers
@@ -58,6 +58,7 @@ class Calibration:
         self._run = jax.jit(self._observe, static_argnums=2)
 
     def add(self, args: Sequence[Any]) -> None:
+        jaxprs.refuse_hidden_arrays(tuple(args), "a calibration batch")
         arrays, rebuild = split_arrays(tuple(args))
         template = jax.tree.flatten(rebuild([0] * len(arrays)))
         self._run(self._arrays, arrays, (tuple(template[0]), template[1], _Unkeyed(rebuild)))

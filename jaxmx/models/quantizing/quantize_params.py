@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmx import jaxprs
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import E4M3, FORMATS, Format, get_scale_rule
 from jaxmx.models.interpreter.layers import SHORTEST_CONTRACTION
@@ -48,6 +49,7 @@ def quantize_params(
     get_scale_rule(scale, FORMATS["mxfp4"])
     if not isinstance(calibration, Iterable | None):
         raise JaxmxTypeError(f"calibration must be an iterable of tuples, not {calibration!r}")
+    jaxprs.refuse_hidden_arrays(params, "params")
     leaves = named_leaves(params)
     by_path.check(leaves)
     model = Model(fn, (params, *args))
