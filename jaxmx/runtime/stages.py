@@ -9,9 +9,11 @@ import jax
 from jaxmx import wide_integers
 from jaxmx.errors import JaxmxValueError
 from jaxmx.literals import rewrite_mlir
+from jaxmx.lowering.iree import pieces
 from jaxmx.lowering.iree.compiling import compile_module, extract_ptx
 from jaxmx.lowering.iree.donation import Alias
 from jaxmx.lowering.iree.program import Program, as_buffer, is_key, key_implementation
+from jaxmx.runtime.chaining import chain
 from jaxmx.runtime.choosing import device_for
 from jaxmx.runtime.executable import Executable, Module
 from jaxmx.runtime.interface import Slot
@@ -42,21 +44,24 @@ class Lowered:
 
     def compile(self) -> "Compiled":
         """Compile for the target, which this machine need not have."""
-        lowered = self._program.lower(kernels=self._kernels)
+        parts = pieces.cut(self._program)
+        code = pieces.lower(self._program, parts, kernels=self._kernels)
         vmfb = compile_module(
-            lowered.as_text(),
+            code.as_text(False),
             self._target,
-            aliases=self._program.aliases,
-            with_locations=functools.partial(lowered.as_text, debug_info=True),
+            aliases=code.aliases,
+            with_locations=functools.partial(code.as_text, True),
         )
-        return Compiled(self, vmfb)
+        return Compiled(self, vmfb, parts, code.names)
 
 
 class Compiled:
     """An IREE module. Call it with arguments like those that it was lowered for."""
 
-    def __init__(self, lowered: Lowered, vmfb: bytes) -> None:
-        self._lowered = lowered
+    def __init__(
+        self, lowered: Lowered, vmfb: bytes, parts: list[pieces.Piece] | None, names: list[str]
+    ) -> None:
+        self._lowered, self._pieces, self._names = lowered, parts, names
         self.vmfb = vmfb
 
     @property
@@ -73,7 +78,12 @@ class Compiled:
     def _run(self) -> Run:
         program, rebuild = self._lowered._program, self._lowered._rebuild
         module = Module(self.vmfb, device_for(self._lowered._target), program.work)
-        run = flat_function(module, "main", program.inputs, program.outputs, program.aliases)
+        programs = [piece.program for piece in self._pieces] if self._pieces else [program]
+        runs = [
+            flat_function(module, name, each.inputs, each.outputs, each.aliases)
+            for name, each in zip(self._names, programs, strict=True)
+        ]
+        run = chain(program, self._pieces, runs) if self._pieces else runs[0]
         captured, wide = program.captured, self._lowered._wide
 
         def call(leaves: list[Any]) -> Any:

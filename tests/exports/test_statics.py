@@ -42,7 +42,7 @@ def test_arrays_that_would_be_dropped_are_refused(name, tmp_path):
         jaxmx.save_checkpoint(path, {"step": 2, "model": hold(X)})
     with pytest.raises(jaxmx.JaxmxError, match=r"like\['model'\] is a .* no pytree"):
         jaxmx.load_checkpoint(path, like={"step": 0, "model": hold(X)})
-    assert jaxmx.load_checkpoint(path)["step"] == 1
+    assert jaxmx.load_checkpoint(path)["step"].item() == 1
 
 
 def test_a_static_argument_must_be_the_one_that_was_exported(tmp_path):

@@ -58,7 +58,7 @@ def test_all_that_shapes_a_module_is_in_its_key(monkeypatch):
     compiling.compile_module("b", v3)
     compiling.compile_module("a", v3, extra_flags=("--flag",))
     for how in ("update", "overwrite"):
-        compiling.compile_module("a", v3, aliases={0: Alias(0, how)})
+        compiling.compile_module("a", v3, aliases={"main": {0: Alias(0, how)}})
     monkeypatch.setattr(compiling, "_toolchain", lambda: "another version")
     compiling.compile_module("a", v3)
     assert len(set(keys)) == len(keys) == 11

@@ -4,7 +4,7 @@ JAX keeps such an array inside the inner call, where lowering would write it int
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,14 +28,20 @@ def is_buffer(const: Any) -> bool:
 
 def lift_closures(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Inline the calls that hold buffers. The result is for compiling, not for differentiating."""
-    lifter = _Lifter()
-    if not any(map(lifter.holds_buffers, closed.eqns)):
+    holds_buffers = _BufferFinder().holds_buffers
+    is_needed = any(map(holds_buffers, closed.eqns))
+    return _Inliner(holds_buffers).retrace(closed) if is_needed else closed
+
+
+def inline_calls(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Inline the calls outside loops and branches, except for checkpoints, which need a barrier."""
+    names = set(_CALLS) - {"remat2"}
+    if not any(equation.primitive.name in names for equation in closed.eqns):
         return closed
-    run = functools.partial(lifter.run, closed)
-    return jax.make_jaxpr(run)(list(map(jaxprs.bare, closed.in_avals)))
+    return _Inliner(lambda equation: equation.primitive.name in names).retrace(closed)
 
 
-class _Lifter:
+class _BufferFinder:
     def __init__(self) -> None:
         self._verdicts: dict[int, bool] = {}
 
@@ -45,6 +51,15 @@ class _Lifter:
                 is_own = any(map(is_buffer, getattr(body, "consts", ())))
                 self._verdicts[id(body)] = is_own or any(map(self.holds_buffers, body.eqns))
         return any(self._verdicts[id(body)] for body in _bodies(equation))
+
+
+class _Inliner:
+    def __init__(self, opens: Callable[[JaxprEqn], bool]) -> None:
+        self._opens = opens
+
+    def retrace(self, closed: ClosedJaxpr) -> ClosedJaxpr:
+        run = functools.partial(self.run, closed)
+        return jax.make_jaxpr(run)(list(map(jaxprs.bare, closed.in_avals)))
 
     def run(self, body: Any, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = getattr(body, "jaxpr", body)
@@ -62,7 +77,7 @@ class _Lifter:
 
     def _apply(self, equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         primitive, params = equation.primitive, equation.params
-        name = primitive.name if self.holds_buffers(equation) else None
+        name = primitive.name if self._opens(equation) else None
         if name in _CALLS:
             return self.run(next(_bodies(equation)), inputs)
         # Traced again, a loop or a branch takes what its body closes over as operands.

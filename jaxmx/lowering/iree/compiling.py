@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jaxmx.compiler import cache
-from jaxmx.lowering.iree.donation import Alias
+from jaxmx.lowering.iree.donation import Aliases
 from jaxmx.targets import Target, iree_tool
 
 COMMON_FLAGS = (
@@ -32,13 +32,13 @@ def compile_module(
     stablehlo: str,
     target: Target,
     *,
-    aliases: dict[int, Alias] | None = None,
+    aliases: Aliases | None = None,
     with_locations: Callable[[], str] | None = None,
     extra_flags: tuple[str, ...] = (),
 ) -> bytes:
     """Compile StableHLO, which may hold jaxmx's custom calls.
 
-    `aliases` maps results of `main` to donated arguments. `with_locations` gives the same text
+    `aliases` maps results of functions to donated arguments. `with_locations` gives the same text
     with source lines, for an error; they would make the cache miss on any edit.
     """
     aliases = aliases or {}

@@ -33,6 +33,10 @@ class Alias(NamedTuple):
     how: Literal["update", "overwrite", "release"]
 
 
+# For each public function of a module, by the places of its results.
+Aliases = dict[str, dict[int, Alias]]
+
+
 def plan(closed: core.ClosedJaxpr, donated: Sequence[int]) -> dict[int, Alias]:
     """Pair results with donated arguments. An argument that no result matches is left alone."""
     if not donated:

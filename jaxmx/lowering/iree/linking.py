@@ -21,8 +21,8 @@ class Function(NamedTuple):
     """StableHLO whose `main` takes a key's weight in place of each argument that has a key."""
 
     text: str
-    keys: Sequence[str | None]
-    signature: str
+    keys: Sequence[str | None] = ()
+    signature: str | None = None  # of an export's entry
 
 
 def link(functions: Mapping[str, Function], *, locations: bool = False) -> str:
@@ -31,7 +31,8 @@ def link(functions: Mapping[str, Function], *, locations: bool = False) -> str:
         linked = ir.Module.create()
         for name, function in functions.items():
             module = ir.Module.parse(function.text)
-            _annotate(ir.SymbolTable(module.operation)["main"], function)
+            if function.signature is not None:
+                _annotate(ir.SymbolTable(module.operation)["main"], function)
             module.operation.walk(functools.partial(_rename, name))
             for operation in list(module.body.operations):
                 linked.body.append(operation)

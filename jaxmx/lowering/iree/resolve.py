@@ -8,15 +8,13 @@ from iree.compiler import ir
 from jaxmx.errors import CompileError
 from jaxmx.kernels import cpu, cuda, problems
 from jaxmx.lowering.iree import ownership
-from jaxmx.lowering.iree.donation import Alias
+from jaxmx.lowering.iree.donation import Alias, Aliases
 from jaxmx.lowering.iree.operations import end_of, find
 from jaxmx.lowering.iree.repairs import behind_barrier, repair, separate
 from jaxmx.targets import Target
 
 
-def resolve(
-    stablehlo: str, target: Target, aliases: dict[int, Alias], *, cautious: bool = False
-) -> bytes:
+def resolve(stablehlo: str, target: Target, aliases: Aliases, *, cautious: bool = False) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
@@ -24,10 +22,14 @@ def resolve(
         ownership.copy_what_is_handed_on(module)
         if cautious:
             separate(module)
-        ownership.protect_from_updates(module, _updatable(module, aliases))
+        functions = ir.SymbolTable(module.operation)
+        donating = [(functions[name], pairs) for name, pairs in aliases.items() if pairs]
+        updatable = {argument for each in donating for argument in _updatable(*each)}
+        ownership.protect_from_updates(module, updatable)
         ownership.free_by_counting(module)
         _resolve_calls(module, target)
-        _alias_results(module, aliases)
+        for function, pairs in donating:
+            _alias_results(function, pairs)
         bytecode = io.BytesIO()
         module.operation.write_bytecode(bytecode)
         return bytecode.getvalue()
@@ -61,28 +63,23 @@ def _resolve_calls(module: Any, target: Target) -> None:
         call.erase()
 
 
-def _updatable(module: Any, aliases: dict[int, Alias]) -> set[Any]:
-    if not aliases:
-        return set()
-    arguments = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0].arguments
+def _updatable(function: Any, aliases: dict[int, Alias]) -> set[Any]:
+    arguments = function.regions[0].blocks[0].arguments
     return {arguments[place] for place, how in aliases.values() if how == "update"}
 
 
-def _alias_results(module: Any, aliases: dict[int, Alias]) -> None:
-    """Let `main` use the memory of the arguments that were donated."""
-    if not aliases:
-        return
-    main = ir.SymbolTable(module.operation)["main"]
-    body = main.regions[0].blocks[0]
+def _alias_results(function: Any, aliases: dict[int, Alias]) -> None:
+    """Let a function use the memory of the arguments that were donated."""
+    body = function.regions[0].blocks[0]
     attributes: list[dict[str, Any]] = [{} for _ in body.arguments]
     for result, (argument, how) in aliases.items():
         if how == "update":
             attributes[argument]["iree.abi.consume"] = ir.UnitAttr.get()
         elif how == "overwrite":
             attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
-    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
     # IREE hands back an unchanged argument without counting that as a use, and so would update it.
-    consumed = {argument.type for argument in _updatable(module, aliases)}
+    consumed = {argument.type for argument in _updatable(function, aliases)}
     end = end_of(body)
     for place, value in enumerate(end.operands):
         if value.type in consumed:
