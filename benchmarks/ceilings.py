@@ -1,15 +1,15 @@
 """What this machine can do at most: bytes a second from memory, and f32 multiply-adds a second."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from jaxmx.kernels.builder import constant, fma, fold
-from jaxmx.kernels.cpu.kernel import Kernel, dispatch, prefetch
-from jaxmx.kernels.cpu.machine import Machine
-from jaxmx.kernels.launch import Launcher
+from jaxmx.kernels.builder import Buffer, Value, constant, fma, fold
+from jaxmx.kernels.cpu.isa import instruction_set
+from jaxmx.kernels.cpu.kernel import launch, prefetch
+from jaxmx.kernels.launch import Schedule
 from jaxmx.kernels.problems import Tensor
+from jaxmx.lowering.iree.adapter import as_function
 from jaxmx.lowering.iree.compiling import compile_module
 from jaxmx.runtime.choosing import device_for
 from jaxmx.runtime.executable import Module
@@ -21,20 +21,16 @@ MEMORY_VALUES = 1 << 26
 CHAINS, CHAIN_LENGTH = 12, 1 << 16
 
 
-@dataclass
-class _Probe:
-    name: str
-    operands: list[Tensor]
-
-
-def _compiled(size: int, emit: Callable[[Kernel, int], None]) -> Callable[[], object]:
+def _compiled(size: int, emit: Callable[..., None]) -> Callable[[], object]:
     target = get_target("cpu")
-    lanes = Machine.of(target).lanes
-    launcher = Launcher(_Probe("main", [Tensor((size,), "f32")]))
+    lanes = instruction_set(target).lanes
+    schedule = Schedule("main", {"x": Tensor((size,), "f32")})
     result = Tensor((WORKGROUPS * lanes,), "f32")
-    with dispatch(launcher, "probe", launcher.operands, [result]) as kernel:
-        emit(kernel, lanes)
-    text = launcher.finish(kernel.results).replace("func.func private @main", "func.func @main")
+    with launch(schedule, "probe") as kernel:
+        x, y = kernel.read(schedule.operands["x"]), kernel.output(result)
+        emit(x, y, kernel.workgroup(0, WORKGROUPS), lanes)
+    schedule.results = kernel.results
+    text = as_function(schedule, target).replace("func.func private @main", "func.func @main")
     module = Module(compile_module(text, target), device_for(target), work=float("inf"))
     x = jnp.ones(size, jnp.float32)
     run = flat_function(module, "main", [x.aval], [x.aval.update(shape=result.shape)])
@@ -44,12 +40,8 @@ def _compiled(size: int, emit: Callable[[Kernel, int], None]) -> Callable[[], ob
 def memory_probe() -> tuple[Callable[[], object], int]:
     """A call that sums 256 MiB, and the bytes that it reads."""
 
-    def emit(kernel: Kernel, lanes: int) -> None:
-        (x,), group, each = (
-            kernel.inputs,
-            kernel.workgroup(0, WORKGROUPS),
-            MEMORY_VALUES // WORKGROUPS,
-        )
+    def emit(x: Buffer, y: Buffer, group: Value, lanes: int) -> None:
+        each = MEMORY_VALUES // WORKGROUPS
 
         def add(position, totals):
             for line in range(0, 64, 16):
@@ -58,7 +50,7 @@ def memory_probe() -> tuple[Callable[[], object], int]:
 
         zeros = [constant(0, "f32", lanes)] * (64 // lanes)
         totals = fold(group * each, (group + 1) * each, 64, zeros, add)
-        kernel.outputs[0].store(sum(totals[1:], totals[0]), group * lanes)
+        y.store(sum(totals[1:], totals[0]), group * lanes)
 
     return _compiled(MEMORY_VALUES, emit), 4 * MEMORY_VALUES
 
@@ -66,10 +58,10 @@ def memory_probe() -> tuple[Callable[[], object], int]:
 def multiply_add_probe() -> tuple[Callable[[], object], int]:
     """A call that runs independent chains of multiply-adds in registers, and how many it does."""
 
-    def emit(kernel: Kernel, lanes: int) -> None:
-        a, *starts = (kernel.inputs[0].load(i * lanes, lanes) for i in range(CHAINS + 1))
+    def emit(x: Buffer, y: Buffer, group: Value, lanes: int) -> None:
+        a, *starts = (x.load(i * lanes, lanes) for i in range(CHAINS + 1))
         totals = fold(0, CHAIN_LENGTH, 1, starts, lambda _, totals: [fma(a, a, t) for t in totals])
-        kernel.outputs[0].store(sum(totals[1:], totals[0]), kernel.workgroup(0, WORKGROUPS) * lanes)
+        y.store(sum(totals[1:], totals[0]), group * lanes)
 
-    lanes = Machine.of(get_target("cpu")).lanes
+    lanes = instruction_set(get_target("cpu")).lanes
     return _compiled(256, emit), WORKGROUPS * CHAINS * CHAIN_LENGTH * lanes

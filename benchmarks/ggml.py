@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from jaxmx import MXTensor
-from jaxmx.runtime.cpu import thread_count
+from jaxmx.targets import thread_count
 
 F32, MXFP4 = 0, 39
 _IGNORE_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 import jaxmx
-from jaxmx.runtime.cpu import thread_count
+from jaxmx.targets import thread_count
 
 _IGNORE_LOGS = llama_cpp.llama_log_callback(lambda level, text, data: None)
 

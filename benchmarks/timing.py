@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxmx.runtime.cpu import thread_count
-from jaxmx.targets import get_target
+from jaxmx.targets import get_target, thread_count
 
 # Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.02

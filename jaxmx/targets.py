@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 import platform
 import subprocess
@@ -119,6 +120,24 @@ def host_is_intel() -> bool:
         return b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
     except OSError:
         return "Intel" in platform.processor()
+
+
+def thread_count() -> int:
+    """JAXMX_NUM_THREADS, or else the cores that this process may use."""
+    if text := os.environ.get("JAXMX_NUM_THREADS"):
+        if not text.strip().isdecimal() or int(text) < 1:
+            raise JaxmxValueError(f"JAXMX_NUM_THREADS must be a positive integer, not {text!r}")
+        return int(text)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _container_cores() or 64, 64)
+
+
+def _container_cores() -> int | None:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no cgroup, or no quota
+        return None
 
 
 def iree_tool(package: str, *parts: str) -> Path:

@@ -12,7 +12,7 @@ import sys
 import jaxmx
 
 assert jaxmx.literals.parse_float("1.0", "f32") == 0x3F800000
-loaded = {"iree", "gguf", "matplotlib", "optax", "torch"} & set(sys.modules)
+loaded = {"iree", "gguf", "llvmlite", "matplotlib", "optax", "torch"} & set(sys.modules)
 assert not loaded, loaded
 private = {name.split(".")[-1] for name in sys.modules if name.startswith("jaxmx.jax_private.")}
 assert private <= {"varying", "versions"}, private

@@ -1,14 +1,11 @@
-"""Quantizing and dequantizing one block inside a kernel, on any target, with the shared codec."""
+"""What the shared codec needs inside a kernel on any target: operations, and a block's bits."""
 
 import functools
 import operator
-from collections.abc import Sequence
 
-from jaxmx import codec
 from jaxmx.formats import Format
 from jaxmx.kernels import builder
-from jaxmx.kernels.builder import Buffer, Value, concatenate, first_lanes
-from jaxmx.kernels.problems import Dequantize, Quantize
+from jaxmx.kernels.builder import Buffer, Value, concatenate
 from jaxmx.packing import planes
 
 
@@ -65,52 +62,3 @@ def load_elements(codes: Buffer, start: Value, format: Format, element: str = "i
         parts.append(concatenate(fields) << low_bit)
         low_bit += width
     return functools.reduce(operator.or_, parts)
-
-
-def quantize_block(
-    problem: Quantize, buffers: Sequence[Buffer], row: Value, block: Value, *, whole: bool
-) -> None:
-    """Emit one block's work. `whole` promises that the block has no padding."""
-    x, tensor_scales, *noise, codes, scales = buffers
-    format = problem.format
-    start, mask = _span(problem, row, block, whole)
-    elements, scale = codec.quantize_block(
-        OPS,
-        format,
-        problem.rule,
-        x.load(start, format.block, mask).view("i32"),
-        tensor_scales.load(row).view("i32"),
-        noise[0].load(start, format.block, mask) if noise else None,
-    )
-    number = row * format.blocks(problem.length) + block
-    scales.store(scale.to("i8"), number)
-    position = number * format.block_bytes
-    for plane in pack(elements, format):
-        codes.store(plane, position)
-        position += len(plane)
-
-
-def dequantize_block(
-    problem: Dequantize, buffers: Sequence[Buffer], row: Value, block: Value, *, whole: bool
-) -> None:
-    """Emit one block's work. `whole` promises that the block has no padding."""
-    codes, scales, factors, y = buffers
-    format = problem.format
-    number = row * format.blocks(problem.length) + block
-    values = codec.dequantize_block(
-        OPS,
-        format,
-        load_elements(codes, number * format.block_bytes, format),
-        scales.load(number).to("i32", unsigned=True),
-        factors.load(row),
-    )
-    y.store(values, *_span(problem, row, block, whole))
-
-
-def _span(
-    problem: Quantize | Dequantize, row: Value, block: Value, whole: bool
-) -> tuple[Value, Value | None]:
-    """Where a block's dense values start, and which of them exist."""
-    column = block * problem.format.block
-    mask = None if whole else first_lanes(problem.length - column, problem.format.block)
-    return row * problem.length + column, mask

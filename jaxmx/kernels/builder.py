@@ -293,14 +293,18 @@ class Buffer:
     element: str
     size: int
     space: str = ""  # an MLIR memory space attribute
+    origin: Value | None = None  # where position 0 is, if not at the start
 
     @property
     def type(self) -> str:
         return f"memref<{self.size}x{self.element}{', ' * bool(self.space)}{self.space}>"
 
+    def at(self, position: Any) -> str:
+        return f"{self.name}[{index(position if self.origin is None else self.origin + position)}]"
+
     def load(self, position: Any, lanes: int | None = None, mask: Value | None = None) -> Value:
         """A scalar, or `lanes` neighbours. Lanes that are masked off read as zero."""
-        place = f"{self.name}[{index(position)}]"
+        place = self.at(position)
         if lanes is None:
             return emit(f"memref.load {place} : {self.type}", self.element)
         if mask is None:
@@ -310,7 +314,7 @@ class Buffer:
         return emit(f"vector.maskedload {place}, {mask}, {zeros} : {types}", self.element, lanes)
 
     def store(self, value: Value, position: Any, mask: Value | None = None) -> None:
-        place = f"{self.name}[{index(position)}]"
+        place = self.at(position)
         if value.lanes is None:
             write(f"memref.store {value}, {place} : {self.type}")
         elif mask is None:

@@ -1,60 +1,113 @@
-"""The function that stands in for a custom call, and the dispatches inside it."""
+"""What solves a problem, as data: launches of generated code, and the arrays between them.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+Nothing here knows a compiler. `lowering/iree/` and `lowering/xla/` each turn a schedule into
+their own calls.
+"""
 
-from jaxmx.kernels.problems import Problem, Tensor
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from jaxmx.kernels import builder
+from jaxmx.kernels.builder import Buffer, Value
+from jaxmx.kernels.problems import Tensor
+
+T = TypeVar("T")
+_ABSENT: Any = None
 
 
-class Named(NamedTuple):
-    """A tensor inside the function."""
+@dataclass(frozen=True)
+class Array:
+    """An operand, a result, or scratch memory that one step leaves for the next.
+
+    With an `index`, it is a stack along its first axis, and stands for the layer at that index.
+    """
 
     name: str
     tensor: Tensor
+    index: "Array | None" = None
+
+    @property
+    def layer(self) -> Tensor:
+        """The part that a kernel works on."""
+        return self.tensor._replace(shape=self.tensor.shape[1:]) if self.index else self.tensor
+
+    @property
+    def whole(self) -> "Array":
+        return dataclasses.replace(self, index=None)
 
 
-class Launcher:
-    """Builds `func.func private @<problem.name>`, beside the executables that it dispatches."""
+class Parts(NamedTuple, Generic[T]):
+    """The arrays of one matrix. A packed matrix's values are its codes. A dense one has no more."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.operands = [Named(f"%arg{i}", tensor) for i, tensor in enumerate(problem.operands)]
-        self.executables: list[str] = []
-        self.lines: list[str] = []
-
-    def dispatch(
-        self, name: str, executable: str, operands: Sequence[Named], results: Sequence[Tensor]
-    ) -> list[Named]:
-        """Run `@name::@name`, whose text is `executable`."""
-        self.executables.append(executable)
-        named = [Named(f"%t{len(self.lines)}_{i}", tensor) for i, tensor in enumerate(results)]
-        self.lines.append(
-            f"{_names(named)} = flow.dispatch @{name}::@{name}({_names(operands)}) "
-            f": ({_types(operands)}) -> ({_types(named)})"
-        )
-        return named
-
-    def swap_last_axes(self, matrices: Named) -> Named:
-        """Transpose each matrix of a stack."""
-        (batch, rows, columns), element = matrices.tensor
-        result = Named(f"%t{len(self.lines)}", Tensor((batch, columns, rows), element))
-        operation = f"transpose {matrices.name}, dims = [0, 2, 1]"
-        if 1 in (rows, columns):
-            operation = f"reshape {matrices.name}"
-        types = f"({matrices.tensor}) -> {result.tensor}"
-        self.lines.append(f"{result.name} = stablehlo.{operation} : {types}")
-        return result
-
-    def finish(self, results: Sequence[Named]) -> str:
-        arguments = ", ".join(f"{name}: {tensor}" for name, tensor in self.operands)
-        header = f"func.func private @{self.problem.name}({arguments}) -> ({_types(results)}) {{"
-        footer = f"return {_names(results)} : {_types(results)}\n}}"
-        return "\n".join([*self.executables, header, *self.lines, footer])
+    values: T
+    scales: T = _ABSENT
+    factors: T = _ABSENT
 
 
-def _names(values: Sequence[Named]) -> str:
-    return ", ".join(value.name for value in values)
+class Binding(NamedTuple):
+    """An array, and the flat memref under which a body knows it."""
+
+    array: Array
+    memref: Buffer
 
 
-def _types(values: Sequence[Named]) -> str:
-    return ", ".join(str(value.tensor) for value in values)
+@dataclass(frozen=True)
+class Launch:
+    """A body of MLIR that runs once for each workgroup of a grid, in any order.
+
+    The body uses its bindings' memrefs, and the indices `%workgroup0` and `%workgroup1`. Whoever
+    wraps it in a function defines those, and puts `tables` beside that function.
+    """
+
+    name: str
+    body: str
+    grid: tuple[int, int]
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    tables: str = ""
+    threads: int = 1  # in a workgroup
+
+
+class Transpose(NamedTuple):
+    """Swaps the last two axes. Either compiler can fuse this with what is around the problem."""
+
+    source: Array
+    result: Array
+
+
+class Schedule:
+    """The steps that take a problem's operands to its results, in order."""
+
+    def __init__(self, name: str, operands: Mapping[str, Tensor]) -> None:
+        self.name = name
+        self.operands = {key: Array(key, tensor) for key, tensor in operands.items()}
+        self.steps: list[Launch | Transpose] = []
+        self.results: list[Array] = []
+        self._arrays_made = 0
+
+    def matrix(self, name: str) -> Parts[Array]:
+        """The operands `<name>_values`, `<name>_scales` and so on."""
+        index = self.operands.get(f"{name}_index")
+        found = (self.operands.get(f"{name}_{part}") for part in Parts._fields)
+        return Parts(*(dataclasses.replace(array, index=index) for array in found if array))
+
+    def new_array(self, tensor: Tensor) -> Array:
+        self._arrays_made += 1
+        return Array(f"made{self._arrays_made}", tensor)
+
+    def swap_last_axes(self, matrices: Array) -> Array:
+        (*outer, rows, columns), element = matrices.tensor
+        result = self.new_array(Tensor((*outer, columns, rows), element))
+        self.steps.append(Transpose(matrices.whole, result))
+        return dataclasses.replace(result, index=matrices.index)
+
+
+def workgroup_number(axis: int) -> Value:
+    return Value(f"%workgroup{axis}", "index")
+
+
+def clamped_layer(index: Value, stack: Array) -> Value:
+    """Kernels check no bounds, so an index past either end takes the nearest layer."""
+    return builder.minimum(builder.maximum(index, 0), stack.tensor.shape[0] - 1)

@@ -1,4 +1,4 @@
 """From primitives to StableHLO, and from there to kernels. Importing this registers the rules."""
 
 from jaxmx.lowering import portable as portable
-from jaxmx.lowering.xla import decoding_loop as decoding_loop
+from jaxmx.lowering.xla import rules as rules

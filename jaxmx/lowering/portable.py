@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from jaxmx import array_codec
 from jaxmx.primitives.dequantize import dequantize_p
-from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
+from jaxmx.primitives.dot_general import Side, as_dense, dot_general_p, split_operands, unstacked
 from jaxmx.primitives.fold_scale import fold_scale_p
 from jaxmx.primitives.quantize import quantize_p
 from jaxmx.primitives.round_bf16 import round_bf16_p
@@ -25,8 +25,18 @@ def round_bf16(x: jax.Array) -> jax.Array:
 
 
 def dot_general(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
+    operands, lhs, rhs = simplified(operands, lhs, rhs)
     a, b = bf16_operands(operands, lhs, rhs)
     return apply_factors(bf16_dot(a, b, lhs, rhs), operands, lhs, rhs)
+
+
+def simplified(operands: Sequence[Any], lhs: Side, rhs: Side) -> tuple[Any, Side, Side]:
+    """The same dot, with no stack, and no MX operand but one that contracts its block axis."""
+    (a, lhs), (b, rhs) = (
+        as_dense(arrays, side) if side.across else unstacked(arrays, side)
+        for arrays, side in zip(split_operands(operands, lhs), (lhs, rhs), strict=True)
+    )
+    return (*a, *b), lhs, rhs
 
 
 def bf16_operands(operands: Sequence[jax.Array], lhs: Side, rhs: Side) -> list[jax.Array]:

@@ -27,26 +27,58 @@ from jaxmx.tensor import MXTensor
 class Side(NamedTuple):
     """How one operand enters the dot.
 
-    A dense operand is one array, f32 or bf16. An MX operand is its three leaves, and contracts
-    only its block axis, which is numbered last.
+    A dense operand is one array, f32 or bf16. An MX operand is its three leaves, with its block
+    axis numbered last. It either contracts just that axis, or enters `across` its blocks: as its
+    dequantized values would, and against a dense operand.
+
+    If `stacked`, each of those arrays is a layer of a stack, as in a scan. The stacks and the
+    layer's index then follow them. These change nothing in the result: a kernel reads them in place
+    of the layer, which the compiler then need not copy out.
     """
 
     contracted: tuple[int, ...]
     batch: tuple[int, ...]
     format: Format | None = None
     padding: int = 0
+    across: bool = False
+    stacked: bool = False
 
     def free(self, ndim: int) -> list[int]:
         return [axis for axis in range(ndim) if axis not in self.contracted + self.batch]
 
+    @property
+    def leaves(self) -> int:
+        return 3 if self.format else 1
+
+    def shape(self, arrays: Sequence[Any]) -> tuple[int, ...]:
+        """The shape of the values that `arrays` stand for."""
+        if self.format is None:
+            return arrays[0].shape
+        *rows, blocks = arrays[1].shape
+        return (*rows, blocks * self.format.block - self.padding)
+
     def __repr__(self) -> str:
-        kind = self.format.name if self.format else "dense"
+        kind = "stacked " * self.stacked + (self.format.name if self.format else "dense")
         return f"{kind}(contracted={self.contracted}, batch={self.batch})"
 
 
 def split_operands(operands: Sequence[Any], lhs: Side) -> tuple[Sequence[Any], Sequence[Any]]:
-    count = 3 if lhs.format else 1
+    count = 2 * lhs.leaves + 1 if lhs.stacked else lhs.leaves
     return operands[:count], operands[count:]
+
+
+def unstacked(arrays: Sequence[Any], side: Side) -> tuple[Sequence[Any], Side]:
+    """The same operand, without its stacks."""
+    return arrays[: side.leaves], side._replace(stacked=False)
+
+
+def as_dense(arrays: Sequence[Any], side: Side) -> tuple[Sequence[Any], Side]:
+    """The same operand, dequantized if it is packed."""
+    if side.format is None:
+        return arrays, side
+    leaves, _ = unstacked(arrays, side)
+    values = dequantize_p.bind(*leaves, format=side.format, padding=side.padding)
+    return [values], Side(side.contracted, side.batch)
 
 
 dot_general_p = new_primitive("mx_dot_general")
@@ -113,7 +145,7 @@ def _check_dimensions(a: Sequence[int], b: Sequence[int], numbers: Any) -> tuple
 def _operand_aval(avals: Sequence[ShapedArray], side: Side) -> ShapedArray:
     if side.format is None:
         return avals[0]
-    return values_aval(*avals, format=side.format, padding=side.padding)
+    return values_aval(*avals[:3], format=side.format, padding=side.padding)
 
 
 @dot_general_p.def_abstract_eval
@@ -138,15 +170,19 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, lhs: Side, rhs: Side
     groups = zip(split_operands(operands, lhs), split_operands(axes, lhs), (lhs, rhs), strict=True)
     arrays, sides, mapped = list[Any](), [], []
     for group, group_axes, side in groups:
-        mapped.append(any(axis is not None for axis in group_axes))
+        mapped.append(any(axis is not None for axis in group_axes[: side.leaves]))
+        if any(axis is not None for axis in group_axes):
+            group, side = unstacked(group, side)
         if mapped[-1]:
-            group = batch_in_front(group, group_axes)
+            group = batch_in_front(group, group_axes[: side.leaves])
             side = side._replace(
                 contracted=tuple(axis + 1 for axis in side.contracted),
                 batch=tuple(axis + 1 for axis in side.batch),
             )
         arrays += group
         sides.append(side)
+    if not any(mapped):
+        return dot_general_p.bind(*arrays, lhs=sides[0], rhs=sides[1]), None
     if all(mapped):
         sides = [side._replace(batch=(0, *side.batch)) for side in sides]
         result_axis = 0
@@ -156,48 +192,48 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, lhs: Side, rhs: Side
     return dot_general_p.bind(*arrays, lhs=sides[0], rhs=sides[1]), result_axis
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **sides: Side) -> tuple[Any, Any]:
-    result = dot_general_p.bind(*primals, **sides)
-    terms = [
-        dot_general_p.bind(*primals[:place], tangent, *primals[place + 1 :], **sides)
-        for place, tangent in enumerate(tangents)
-        if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
-    ]
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, lhs: Side, rhs: Side) -> Any:
+    result = dot_general_p.bind(*primals, lhs=lhs, rhs=rhs)
+    (a, b), ((da, *_), (db, *_)) = split_operands(primals, lhs), split_operands(tangents, lhs)
+    terms = []
+    if not lhs.format and type(da) is not ad.Zero:
+        terms.append(dot_general_p.bind(da, *b, lhs=lhs._replace(stacked=False), rhs=rhs))
+    if not rhs.format and type(db) is not ad.Zero:
+        terms.append(dot_general_p.bind(*a, db, lhs=lhs, rhs=rhs._replace(stacked=False)))
     if not terms:
         return result, ad.Zero(jax.typeof(result))
     return result, sum(terms[1:], terms[0])
 
 
 def _transpose(cotangent: Any, *operands: Any, lhs: Side, rhs: Side) -> list[Any]:
-    """The backward pass is the same dot. MX weights stay packed until it needs them."""
+    """The backward pass is the same dot. MX weights enter it across their blocks, still packed."""
     results: list[Any] = [None] * len(operands)
     if type(cotangent) is ad.Zero:
         return results
     a, b = split_operands(operands, lhs)
     is_lhs = ad.is_undefined_primal(a[0])
     (linear,), side, known, known_side = (a, lhs, b, rhs) if is_lhs else (b, rhs, a, lhs)
-    other = known[0]
-    if known_side.format:
-        other = dequantize_p.bind(*known, format=known_side.format, padding=known_side.padding)
+    if known_side.across:
+        known, known_side = as_dense(known, known_side)
 
-    free, other_free = side.free(linear.aval.ndim), known_side.free(other.ndim)
+    free, other_free = side.free(linear.aval.ndim), known_side.free(len(known_side.shape(known)))
     start = len(side.batch) + (len(free) if is_lhs else 0)
     from_cotangent = Side(
         tuple(range(start, start + len(other_free))), tuple(range(len(lhs.batch)))
     )
-    from_other = Side(tuple(other_free), known_side.batch)
+    from_other = known_side._replace(contracted=tuple(other_free), across=bool(known_side.format))
     contracted = [side.contracted[i] for i in np.argsort(known_side.contracted)]
     # Each order gives a plain matmul's gradient with no transpose after it.
     if is_lhs:
-        gradient = dot_general_p.bind(cotangent, other, lhs=from_cotangent, rhs=from_other)
+        gradient = dot_general_p.bind(cotangent, *known, lhs=from_cotangent, rhs=from_other)
         order = [*side.batch, *free, *contracted]
     else:
-        gradient = dot_general_p.bind(other, cotangent, lhs=from_other, rhs=from_cotangent)
+        gradient = dot_general_p.bind(*known, cotangent, lhs=from_other, rhs=from_cotangent)
         order = [*side.batch, *contracted, *free]
     gradient = lax.transpose(gradient, tuple(map(int, np.argsort(order)))).astype(linear.aval.dtype)
     if jax.typeof(gradient).sharding.spec != linear.aval.sharding.spec:
         gradient = jax.sharding.reshard(gradient, linear.aval.sharding)
-    results[0 if is_lhs else -1] = gradient
+    results[0 if is_lhs else len(a)] = gradient
     return results
 
 

@@ -2,21 +2,19 @@
 
 import ctypes
 import functools
-import math
 import os
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import jax
 import numpy as np
 
-from jaxmx.errors import JaxmxValueError
 from jaxmx.jax_private import host_arrays
 from jaxmx.runtime.interface import Slot, abandon, deleted_error
 from jaxmx.runtime.sharded import refuse_sharded
+from jaxmx.targets import thread_count
 
 ALIGNMENT = 64  # IREE assumes it of every argument
 # Below this many element operations, waking a thread takes longer than the work.
@@ -27,24 +25,6 @@ _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 # IREE's own buffers lack this bit, which marks a result that is a view of memory that we lent.
 _LENT = int(rt.BufferUsage.SHARING_REPLICATE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING) | _LENT
-
-
-def thread_count() -> int:
-    """JAXMX_NUM_THREADS, or else the cores that this process may use."""
-    if text := os.environ.get("JAXMX_NUM_THREADS"):
-        if not text.strip().isdecimal() or int(text) < 1:
-            raise JaxmxValueError(f"JAXMX_NUM_THREADS must be a positive integer, not {text!r}")
-        return int(text)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _container_cores() or 64, 64)
-
-
-def _container_cores() -> int | None:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no cgroup, or no quota
-        return None
 
 
 def _start_threads() -> rt.HalDevice:

@@ -1,5 +1,7 @@
 """Random operands, each with its exact values in float64."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 
@@ -50,4 +52,4 @@ def assert_product(result, a, b):
 def roles(gpu):
     """What each kernel that was launched is for, from the end of its name."""
     gpu.raise_errors()
-    return [launch.name.rpartition("_")[2] for launch in gpu.launches]
+    return [re.split(r"x\d+_", launch.name)[-1] for launch in gpu.launches]

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from jaxmx.cli.doctor import doctor
 from jaxmx.formats import FORMATS
 from jaxmx.runtime import reference, selfcheck
+from tests.cuda.operands import roles
 
 
 @pytest.fixture
@@ -30,9 +31,9 @@ def test_a_gpu_is_checked_and_a_wrong_kernel_is_named(gpu, run_doctor):
     result = run_doctor()
     assert result.exit_code == 0
     assert "Simulated sm_89" in result.output
-    assert {launch.name.rpartition("_")[2] for launch in gpu.launches} >= {
-        "streamed",
-        "tiled",
+    assert set(roles(gpu)) >= {
+        "few_columns",
+        "many_columns",
         "stage",
         "add",
         "encode",

@@ -34,8 +34,8 @@ def test_each_format_at_each_batch_with_ragged_sizes(gpu, target, kind):
     length = {"sm_86": 1227, "sm_89": 1272}[target]
     weights = operand(random, (139, length), kind)
     run_products(gpu, [(dense(random, (m, length)), weights) for m in (1, 5, 16, 130)], target)
-    assert roles(gpu).count("streamed") == 3
-    assert roles(gpu).count("tiled") == 1
+    assert roles(gpu).count("few_columns") == 3
+    assert roles(gpu).count("many_columns") == 1
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -51,7 +51,7 @@ def test_the_kernels_use_the_tensor_cores_and_spill_nothing(kind, target, tmp_pa
     assert f".target {target}" in ptx
     kernels = kernels_of(ptx)
     for instruction in (BF16_MMA, "cp.async.cg", "ldmatrix"):
-        assert instruction in kernels[f"matmul_f32_{kind}_1x256x{SIZE}x{SIZE}_tiled"]
+        assert instruction in kernels[f"matmul_f32_{kind}_1x256x{SIZE}x{SIZE}_many_columns"]
 
     report = assemble(ptx, target, tmp_path)
     usage = re.findall(
@@ -65,7 +65,7 @@ def test_one_row_reads_the_weights_once_and_allocates_only_its_result(gpu, name)
     weights = jax.device_put(blank_weights(name, np.zeros))
     jaxmx.jit(times_transposed, target="sm_86")(np.ones((1, SIZE), np.float32), weights)
 
-    assert roles(gpu) == ["streamed"]
+    assert roles(gpu) == ["few_columns"]
     codes, scales, _, factors, _ = gpu.launches[0].bytes_read
     read = sum(size for buffer in (codes, scales, factors) for size in buffer.values())
     assert weights.nbytes <= read <= 1.1 * weights.nbytes

@@ -59,7 +59,7 @@ def test_all_that_shapes_a_module_is_in_its_key(monkeypatch):
     compiling.compile_module("a", v3, extra_flags=("--flag",))
     for how in ("update", "overwrite"):
         compiling.compile_module("a", v3, aliases={"main": {0: Alias(0, how)}})
-    monkeypatch.setattr(compiling, "_toolchain", lambda: "another version")
+    monkeypatch.setattr(compiling, "toolchain_digest", lambda: "another version")
     compiling.compile_module("a", v3)
     assert len(set(keys)) == len(keys) == 11
 
@@ -117,3 +117,29 @@ def test_a_bad_limit_is_named(folder, monkeypatch, limit):
     monkeypatch.setenv("JAXMX_CACHE_MB", limit)
     with pytest.raises(ValueError, match="JAXMX_CACHE_MB"):
         cache.store("a", b"")
+
+
+def test_a_dump_has_every_stage_even_of_a_cached_program(tmp_path, monkeypatch):
+    assert_it_runs()
+    monkeypatch.setenv("JAXMX_DUMP", str(tmp_path / "stages"))
+    x = np.ones((2, 32), np.float32)
+    jaxmx.jit(lambda x: jaxmx.matmul(x, x.T), target="cpu")(x)
+    assert_it_runs()
+    folders = {"mx_dot" in (f / "1-jaxpr.txt").read_text(): f for f in tmp_path.glob("stages/*")}
+    assert set(folders) == {True, False}
+    assert "jaxmx.matmul" in (folders[True] / "2-stablehlo.mlir").read_text()
+    assert "flow.dispatch" in (folders[True] / "3-kernels.mlir").read_text()
+    assert list(folders[True].glob("4-iree/*.mlir")) and list(folders[True].glob("5-native/*.s"))
+
+
+def test_a_second_try_is_reported_once(folder, monkeypatch):
+    run = compiling.run_compiler
+
+    def fail_unless_cautious(source, flags):
+        return run(source if compiling.CAUTIOUS_FLAGS[0] in flags else b"not MLIR", flags)
+
+    monkeypatch.setattr(compiling, "run_compiler", fail_unless_cautious)
+    with pytest.warns(UserWarning, match="fewer optimizations") as caught:
+        assert_it_runs()
+        assert_it_runs()
+    assert len(caught) == 1

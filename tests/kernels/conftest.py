@@ -2,13 +2,14 @@ import pytest
 
 from jaxmx import targets
 from jaxmx.errors import DeviceError
-from jaxmx.kernels.cpu.machine import Machine
+from jaxmx.kernels import cpu as cpu_kernels
+from jaxmx.kernels.cpu.isa import InstructionSet, instruction_set
 from jaxmx.targets import CPU_LEVELS, check_runs_here, cpu_target
 
 # LLVM splits or widens any vector, so these run on a CPU that has neither width.
 OTHER_WIDTHS = {
-    "aarch64-vectors": Machine.of(cpu_target("aarch64")),
-    "512-bit-vectors": Machine(16, 32, frozenset({"f16c"})),
+    "aarch64-vectors": instruction_set(cpu_target("aarch64")),
+    "512-bit-vectors": InstructionSet(16, 32, widens_f16=True),
 }
 
 
@@ -20,7 +21,7 @@ def cpu(request, monkeypatch, tmp_path):
     # So that `host` reaches the bf16 tiles on Intel too. `x86-64-v4` reaches the f32 ones.
     monkeypatch.setattr(targets, "host_is_intel", lambda: False)
     if name in OTHER_WIDTHS:
-        monkeypatch.setattr(Machine, "of", lambda target: OTHER_WIDTHS[name])
+        monkeypatch.setattr(cpu_kernels, "instruction_set", lambda target: OTHER_WIDTHS[name])
         monkeypatch.setenv("JAXMX_CACHE_DIR", str(tmp_path))  # the key cannot know of the patch
     elif name in CPU_LEVELS:
         if cpu_target(name) == cpu_target("host"):

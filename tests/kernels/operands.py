@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -94,3 +95,23 @@ def probing_rows(m, sizes=(1.0, 2.0**100, 2.0**-100)):
     """Rows of each size in turn, with a different value at each place."""
     values = (np.resize(sizes, m)[:, None] * (1 + np.arange(32) / 32))[None]
     return Operand(values.astype(np.float32), values)
+
+
+def pull_back(g, w):
+    """The gradient in `x` of `[batch, m, k]` times packed `[batch, n, k]`, given the result's."""
+    x = jax.ShapeDtypeStruct((*g.shape[:2], w.shape[2]), np.float32)
+    numbers = (((2,), (2,)), ((0,), (0,)))
+    return jax.linear_transpose(lambda x: jaxmx.dot_general(x, w, numbers), x)(g)[0]
+
+
+def check_backward(rng, cases, jit=jaxmx.jit):
+    """Each case is the weights' format, batch, m, n and k. They enter rounded to bf16."""
+    pairs = [
+        (random_operand(rng, "f32", batch, m, n), random_operand(rng, format, batch, n, k))
+        for format, batch, m, n, k in cases
+    ]
+    found = jit(lambda pairs: [pull_back(*pair) for pair in pairs])
+    for (g, w), result in zip(pairs, found([(g.stored, w.stored) for g, w in pairs]), strict=True):
+        values = w.values.astype(np.float32).astype(ml_dtypes.bfloat16).astype(np.float64)
+        error = np.abs(np.asarray(result) - g.values @ values)
+        assert (error <= 2.0**-20 * (np.abs(g.values) @ np.abs(values))).all(), w.stored

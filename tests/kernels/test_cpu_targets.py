@@ -41,7 +41,8 @@ def test_bf16_dot_products_are_left_out_where_they_are_slow(is_intel, rows, expe
     monkeypatch.setattr(targets, "host_features", lambda: EVERYTHING)
     monkeypatch.setattr(targets, "host_is_intel", lambda: is_intel)
     problem = Matmul(1, rows, 64, 256, Operand("f32"), Operand("mxfp4"))
-    assert ("vdpbf16ps" in generate(problem, targets.cpu_target("host"))) == expected
+    launches = generate(problem, targets.cpu_target("host")).steps
+    assert any("vdpbf16ps" in launch.body for launch in launches) == expected
 
 
 def test_code_for_a_better_cpu_is_refused_not_run(monkeypatch):

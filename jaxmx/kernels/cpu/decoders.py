@@ -6,7 +6,7 @@ the other operand is put in the same order.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -16,10 +16,10 @@ from jaxmx import codec
 from jaxmx.formats import Format
 from jaxmx.kernels import blocks
 from jaxmx.kernels.builder import Buffer, Value, amend, concatenate, constant, where
-from jaxmx.kernels.cpu import machine as x86
+from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel
-from jaxmx.kernels.cpu.machine import Machine
 from jaxmx.kernels.cpu.shuffles import interleaving, repeated, zero_padded
+from jaxmx.kernels.launch import Parts
 from jaxmx.kernels.problems import Operand
 
 GROUP = 32
@@ -30,9 +30,9 @@ class Decoder:
     """The rows of `[rows, k]` values, stored in `buffers`."""
 
     kernel: Kernel
-    machine: Machine
+    isa: InstructionSet
     operand: Operand
-    buffers: Sequence[Buffer]
+    buffers: Parts[Buffer]
     k: int
 
     gives_bf16 = False  # whether `decode` gives i16 lanes of bf16 bits, or f32 lanes
@@ -52,7 +52,7 @@ class Decoder:
 
 class DenseDecoder(Decoder):
     def decode(self, row: Value, group: Value, length: int) -> Value:
-        values = self.buffers[0].load(row * self.k + group * GROUP, length)
+        values = self.buffers.values.load(row * self.k + group * GROUP, length)
         return as_bf16_values(zero_padded(values, GROUP))
 
 
@@ -60,7 +60,7 @@ class BF16Decoder(Decoder):
     gives_bf16 = True
 
     def decode(self, row: Value, group: Value, length: int) -> Value:
-        return zero_padded(self.buffers[0].load(row * self.k + group * GROUP, length), GROUP)
+        return zero_padded(self.buffers.values.load(row * self.k + group * GROUP, length), GROUP)
 
 
 def as_bf16_values(stored: Value) -> Value:
@@ -85,17 +85,17 @@ class BlockDecoder(Decoder):
     def scale_bytes(self, row: Value, group: Value, length: int) -> list[Value]:
         """One for each block of the group. A missing block, whose codes read as zero, repeats."""
         numbers = self.block_numbers(row, group, length)
-        scales = [self.buffers[1].load(number).to("index", unsigned=True) for number in numbers]
+        scales = [self.buffers.scales.load(number).to("index", unsigned=True) for number in numbers]
         return scales + scales[:1] * (GROUP // self.format.block - len(scales))
 
     def code_bytes(self, row: Value, group: Value, length: int, start: int, count: int) -> Value:
         numbers = self.block_numbers(row, group, length)
         present = min(count, len(numbers) * self.format.block_bytes - start)
         position = numbers[0] * self.format.block_bytes + start
-        return zero_padded(self.buffers[0].load(position, present), count)
+        return zero_padded(self.buffers.values.load(position, present), count)
 
     def decode(self, row: Value, group: Value, length: int) -> Value:
-        codes, scales, *_ = self.buffers
+        codes, scales, _ = self.buffers
         values = [
             codec.dequantize_block(
                 blocks.OPS,
@@ -109,7 +109,7 @@ class BlockDecoder(Decoder):
 
 
 class WordTableDecoder(BlockDecoder):
-    """4 and 6 bits with AVX-512: the scale picks a table of finished bf16, and each code a word."""
+    """4 and 6 bits: the scale picks a table of finished bf16, and each code a word."""
 
     gives_bf16 = True
     # Word i of 128-bit lane q takes nibble q of word i of the group's 16 nibble bytes.
@@ -132,19 +132,19 @@ class WordTableDecoder(BlockDecoder):
         if self.format.element.bits == 6:
             tops = repeated(self.code_bytes(row, group, length, 16, 8).view("i16"), 8)
             top_bit = order % 2 * 8 + order // 8 * 2
-            # A multiply is x86's cheapest way to shift each word left by its own amount.
+            # A multiply is the cheapest way to shift each word left by its own amount.
             tops = (tops * constant(1 << (14 - top_bit), "i16")).shift_right_unsigned(10)
             tables = [self.table.load(scales[0] * 64 + start, 32) for start in (0, 32)]
-            return x86.look_up_words(tables, (indices & 0x0F) | (tops & ~0x0F))
+            return self.isa.look_up_words(tables, (indices & 0x0F) | (tops & ~0x0F))
         tables = [self.table.load(scale * 16, 16) for scale in scales]
         if len(tables) == 1:
-            return x86.look_up_words([repeated(tables[0], 2)], indices)
+            return self.isa.look_up_words([repeated(tables[0], 2)], indices)
         second_block = constant(order // 16 * 16, "i16")
-        return x86.look_up_words([concatenate(tables)], (indices & 0x0F) | second_block)
+        return self.isa.look_up_words([concatenate(tables)], (indices & 0x0F) | second_block)
 
 
 class MagnitudeTableDecoder(BlockDecoder):
-    """8-bit floats with AVX-512: as WordTableDecoder, but a table has only the 128 magnitudes."""
+    """8-bit floats: as WordTableDecoder, but a table has only the 128 magnitudes."""
 
     gives_bf16 = True
 
@@ -155,12 +155,12 @@ class MagnitudeTableDecoder(BlockDecoder):
         (scale,) = self.scale_bytes(row, group, length)
         codes = self.code_bytes(row, group, length, 0, GROUP).to("i16")
         tables = [self.table.load(scale * 128 + start, 32) for start in range(0, 128, 32)]
-        small, large = (x86.look_up_words(pair, codes) for pair in (tables[:2], tables[2:]))
+        small, large = (self.isa.look_up_words(pair, codes) for pair in (tables[:2], tables[2:]))
         return where((codes & 0x40) == 0, small, large) | (codes & -0x8000)
 
 
 class ByteTableDecoder(BlockDecoder):
-    """4 bits with AVX2: as WordTableDecoder, but a bf16's two bytes are looked up apart."""
+    """4 bits, by byte tables: as WordTableDecoder, but a bf16's two bytes are looked up apart."""
 
     gives_bf16 = True
     _JOINS = tuple(interleaving(GROUP, 1, 16, half) for half in (0, 1))
@@ -179,7 +179,7 @@ class ByteTableDecoder(BlockDecoder):
         halves = []
         for start in (0, 16):
             tables = [self.table.load(scale * 32 + start, 16) for scale in scales]
-            halves.append(x86.look_up_bytes(concatenate(tables * (2 // len(tables))), codes))
+            halves.append(self.isa.look_up_bytes(concatenate(tables * (2 // len(tables))), codes))
         return concatenate([halves[0].shuffle(picks, halves[1]) for picks in self._JOINS]).view(
             "i16"
         )
@@ -216,7 +216,7 @@ class WideningDecoder(BlockDecoder):
 
     def decode(self, row: Value, group: Value, length: int) -> Value:
         elements, scales = self.unscaled(row, group, length)
-        parts = elements.split(self.machine.lanes)
+        parts = elements.split(self.isa.lanes)
         values = [
             part * self.multipliers.load(scales[place * len(scales) // len(parts)])
             for place, part in enumerate(parts)
@@ -255,23 +255,23 @@ class WideningDecoder(BlockDecoder):
         return even.shuffle(places.ravel(), odd).view("f16").to("f32"), scales
 
 
-def choose_decoder(machine: Machine, operand: Operand) -> type[Decoder]:
+def choose_decoder(isa: InstructionSet, operand: Operand) -> type[Decoder]:
     if operand.format is None:
         return BF16Decoder if operand.kind == "bf16" else DenseDecoder
     bits = operand.format.element.bits
-    if machine.has("avx512bw") and not operand.format.element.is_integer:
+    if isa.has_word_tables and not operand.format.element.is_integer:
         return WordTableDecoder if bits < 8 else MagnitudeTableDecoder
-    if bits == 4 and machine.has("avx2"):
+    if bits == 4 and isa.has_byte_tables:
         return ByteTableDecoder
-    return WideningDecoder if machine.has("f16c") else BlockDecoder
+    return WideningDecoder if isa.widens_f16 else BlockDecoder
 
 
 def plain_decoder(
-    kernel: Kernel, machine: Machine, operand: Operand, buffers: Sequence[Buffer], k: int
+    kernel: Kernel, isa: InstructionSet, operand: Operand, buffers: Parts[Buffer], k: int
 ) -> Callable[[Value, Value, int], Value]:
     """A `decode` that gives f32 values in order, for an operand that is read only once."""
     kind = BlockDecoder if operand.format else DenseDecoder
-    return kind(kernel, machine, operand, buffers, k).decode
+    return kind(kernel, isa, operand, buffers, k).decode
 
 
 def scale_values(format: Format) -> np.ndarray:

@@ -1,15 +1,23 @@
-"""One CPU dispatch: its buffers, its grid of workgroups, its stack and its constant tables."""
+"""Writing one CPU launch: its buffers, its grid of workgroups, its stack and its tables."""
 
 import contextlib
-import math
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxmx.kernels import builder
-from jaxmx.kernels.builder import Buffer, Value, fresh_name, index, write
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.builder import Buffer, Value, fresh_name, write
+from jaxmx.kernels.launch import (
+    Array,
+    Binding,
+    Launch,
+    Parts,
+    Schedule,
+    clamped_layer,
+    workgroup_number,
+)
 from jaxmx.kernels.problems import Tensor
 
 CACHE_LINE = 64
@@ -17,8 +25,6 @@ CACHE_LINE = 64
 STACK_BYTES = 32 * 1024
 # Enough workgroups to balance many cores, but none so small that starting it shows.
 MOST_WORKGROUPS = 64
-# IREE's threads claim this many workgroups at a time from a grid of at least twice as many.
-CLAIMED_TOGETHER = 8
 _ELEMENTS = {"uint8": "i8", "uint16": "i16", "float32": "f32"}
 
 
@@ -34,28 +40,39 @@ def share(items: int, least: int) -> int:
 
 
 class Kernel:
-    """The body being written. `inputs` and `outputs` are flat views of the dispatch's tensors."""
+    """The body being written."""
 
-    def __init__(self, name: str, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        self.name = name
-        buffers = [self._bind(place, t) for place, t in enumerate([*operands, *results])]
-        self.inputs, self.outputs = buffers[: len(operands)], buffers[len(operands) :]
+    def __init__(self, schedule: Schedule, name: str) -> None:
+        self._schedule, self.name = schedule, name
+        self.inputs: dict[Array, Binding] = {}
+        self.outputs: list[Binding] = []
         self.grid = [1, 1]  # IREE counts a third axis in only 16 bits, so there is none
-        self.globals: list[str] = []
-        self.results: list[Named] = []  # set once the kernel is dispatched
+        self.tables: list[str] = []
 
-    @staticmethod
-    def _bind(place: int, tensor: Tensor) -> Buffer:
-        element = "i16" if tensor.element == "bf16" else tensor.element
-        buffer = Buffer(fresh_name(), element, math.prod(tensor.shape))
-        source = f"%binding{place}[{index(0)}] : !stream.binding"
-        write(f"{buffer.name} = stream.binding.subspan {source} -> {buffer.type}")
-        return buffer
+    @property
+    def results(self) -> list[Array]:
+        return [binding.array for binding in self.outputs]
+
+    def read(self, array: Array) -> Buffer:
+        """A flat view of an array, or of its layer if it is a stack."""
+        buffer = self.inputs.setdefault(array.whole, _bind(array.whole)).memref
+        if array.index is None:
+            return buffer
+        layer = clamped_layer(self.read(array.index).load(0), array)
+        return dataclasses.replace(buffer, origin=layer.to("index") * array.layer.size)
+
+    def read_matrix(self, matrix: Parts[Array]) -> Parts[Buffer]:
+        return Parts(*(array and self.read(array) for array in matrix))  # type: ignore[arg-type]
+
+    def output(self, tensor: Tensor) -> Buffer:
+        """A flat view of a new array, which is then among `results`."""
+        self.outputs.append(_bind(self._schedule.new_array(tensor)))
+        return self.outputs[-1].memref
 
     def workgroup(self, axis: int, count: int) -> Value:
         """Run `count` workgroups along a grid axis, and return this one's number."""
         self.grid[axis] = count
-        return Value(f"%workgroup{axis}", "index")
+        return workgroup_number(axis)
 
     def spread(self, axis: int, items: int, least: int) -> tuple[Value, Value]:
         """Share a range among the workgroups along an axis. Returns this one's start and stop."""
@@ -70,8 +87,8 @@ class Kernel:
 
     def table(self, values: np.ndarray) -> Buffer:
         buffer = Buffer(fresh_name(), _ELEMENTS[values.dtype.name], values.size)
-        symbol = f"@{self.name}_table{len(self.globals)}"
-        self.globals.append(
+        symbol = f"@{self.name}_table{len(self.tables)}"
+        self.tables.append(
             f'memref.global "private" constant {symbol} : {buffer.type} = '
             f'dense<"0x{values.tobytes().hex()}"> alignment = {CACHE_LINE}'
         )
@@ -79,41 +96,23 @@ class Kernel:
         return buffer
 
 
+def _bind(array: Array) -> Binding:
+    element = "i16" if array.tensor.element == "bf16" else array.tensor.element
+    return Binding(array, Buffer(f"%{array.name}", element, array.tensor.size))
+
+
 def prefetch(buffer: Buffer, position: Any) -> None:
     """Ask for a line in L2. This is only a hint, so it may point past the end."""
-    place = f"{buffer.name}[{index(position)}]"
-    write(f"memref.prefetch {place}, read, locality<2>, data : {buffer.type}")
+    write(f"memref.prefetch {buffer.at(position)}, read, locality<2>, data : {buffer.type}")
 
 
 @contextlib.contextmanager
-def dispatch(
-    launcher: Launcher, stage: str, operands: Sequence[Named], results: Sequence[Tensor]
-) -> Iterator[Kernel]:
-    """Write a kernel inside the block, and dispatch it at the end."""
-    name = f"{launcher.problem.name}_{stage}"
+def launch(schedule: Schedule, role: str) -> Iterator[Kernel]:
+    """Write a kernel inside the block. At its end, it is the schedule's next step."""
     with builder.body() as lines:
-        kernel = Kernel(name, [operand.tensor for operand in operands], results)
+        kernel = Kernel(schedule, f"{schedule.name}_{role}")
         yield kernel
-    bindings = (f"%binding{i}: !stream.binding" for i in range(len(operands) + len(results)))
-    # With empty workgroups in between, a claim holds one real one, and a late thread gets less.
-    spacing = CLAIMED_TOGETHER if math.prod(kernel.grid) >= 2 * CLAIMED_TOGETHER else 1
-    grid = [kernel.grid[0] * spacing, kernel.grid[1], 1]
-    executable = [
-        f"stream.executable private @{name} {{",
-        f"stream.executable.export public @{name} workgroups() -> (index, index, index) {{",
-        *(f"%count{axis} = arith.constant {n} : index" for axis, n in enumerate(grid)),
-        "stream.return %count0, %count1, %count2 : index, index, index\n}",
-        "builtin.module {",
-        *kernel.globals,
-        f"func.func @{name}({', '.join(bindings)}) {{",
-        "%place = stream.dispatch.workgroup.id[0] : index",
-        "%workgroup1 = stream.dispatch.workgroup.id[1] : index",
-        f"%spacing = arith.constant {spacing} : index",
-        "%workgroup0 = arith.divui %place, %spacing : index",
-        "%start = arith.muli %workgroup0, %spacing : index",
-        "%is_real = arith.cmpi eq, %place, %start : index",
-        "scf.if %is_real {",
-        *lines,
-        "}\nreturn\n}\n}\n}",
-    ]
-    kernel.results = launcher.dispatch(name, "\n".join(executable), operands, results)
+    across, down = kernel.grid
+    inputs, outputs = tuple(kernel.inputs.values()), tuple(kernel.outputs)
+    body, tables = "\n".join(lines), "\n".join(kernel.tables)
+    schedule.steps.append(Launch(kernel.name, body, (across, down), inputs, outputs, tables))

@@ -1,16 +1,18 @@
 """What the matmul kernels share: walking k, preparing `a`, and finding and prefetching `b`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from jaxmx.kernels.builder import WIDTHS, Buffer, Value, fold, index, loop, minimum, when
-from jaxmx.kernels.cpu.arithmetic import Arithmetic, Prepare
-from jaxmx.kernels.cpu.kernel import CACHE_LINE, ceil_div, dispatch
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.cpu.arithmetic.interface import Arithmetic, Prepare
+from jaxmx.kernels.cpu.kernel import CACHE_LINE, Kernel, ceil_div, launch
+from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul, Operand, Tensor
 
 # The least a workgroup of a memory-bound kernel handles.
 LEAST_ELEMENTS = 1 << 14
+
+# From a row, and maybe lanes and a mask, to what its sums are multiplied by: one factor, or none.
+ReadFactors = Callable[..., list[Value]]
 
 
 def steps(k: int, step: int) -> Iterator[tuple[Value, int]]:
@@ -53,32 +55,37 @@ def store_record(
 
 
 def prepare_rows(
-    launcher: Launcher, problem: Matmul, arithmetic: Arithmetic, a: Sequence[Named], tile_rows: int
-) -> Named:
-    """Dispatch the preparation of `a`, as `[batch, tiles, steps, tile_rows, record]`."""
+    schedule: Schedule, problem: Matmul, arithmetic: Arithmetic, a: Parts[Array], tile_rows: int
+) -> Array:
+    """Launch the preparation of `a`, as `[batch, tiles, steps, tile_rows, record]`."""
     tiles, count = ceil_div(problem.m, tile_rows), ceil_div(problem.k, arithmetic.step)
     shape = (problem.batch, tiles, count, tile_rows, arithmetic.record)
-    with dispatch(launcher, "prepare", a, [Tensor(shape, "i32")]) as kernel:
-        prepare = arithmetic.preparer(kernel, kernel.inputs)
+    with launch(schedule, "prepare") as kernel:
+        prepare = arithmetic.preparer(kernel, kernel.read_matrix(a))
+        records = kernel.output(Tensor(shape, "i32"))
         rows = problem.batch * problem.m
         for row in loop(*kernel.spread(0, rows, LEAST_ELEMENTS // problem.k)):
             in_batch = row % problem.m
             tile = row // problem.m * tiles + in_batch // tile_rows
             for step, length in steps(problem.k, arithmetic.step):
                 record = (tile * count + step) * tile_rows + in_batch % tile_rows
-                store_record(prepare, row, step, length, kernel.outputs[0], record * shape[-1])
+                store_record(prepare, row, step, length, records, record * shape[-1])
     return kernel.results[0]
 
 
 def row_sizes(operand: Operand, k: int) -> list[int]:
     """How many elements a row takes in each buffer that is read along k."""
-    return [tensor.shape[-1] for tensor in operand.tensors(1, 1, k)[:2]]
+    if format := operand.format:
+        return [format.blocks(k) * format.block_bytes, format.blocks(k)]
+    return [k]
 
 
 def line_elements(buffer: Buffer) -> int:
     return CACHE_LINE * 8 // WIDTHS[buffer.element]
 
 
-def factors(operand: Operand, buffers: Sequence[Buffer], row: Value, *shape: Any) -> list[Value]:
-    """The factor of a row, or of `shape` = (lanes, mask) rows; nothing for a dense operand."""
-    return [buffers[-1].load(row, *shape).view("f32")] if operand.format else []
+def factor_reader(kernel: Kernel, operand: Operand, matrix: Parts[Array]) -> ReadFactors:
+    if operand.format is None or operand.transposed:
+        return lambda *place: []
+    factors = kernel.read(matrix.factors)
+    return lambda *place: [factors.load(*place).view("f32")]

@@ -1,4 +1,4 @@
-"""Moving lanes between vectors, in patterns that x86 has single instructions for."""
+"""Moving lanes between vectors, in patterns that CPUs have single instructions for."""
 
 from collections.abc import Sequence
 

@@ -2,18 +2,18 @@
 
 from jaxmx.kernels.cuda import blocks
 from jaxmx.kernels.cuda.matmul import matmul
-from jaxmx.kernels.launch import Launcher
+from jaxmx.kernels.launch import Schedule
 from jaxmx.kernels.problems import Matmul, Problem, Quantize
 from jaxmx.targets import Target
 
 
-def generate(problem: Problem, target: Target) -> str:
-    """The MLIR for `problem`. It is the same for every CUDA target, since it asks only sm_80."""
-    launcher = Launcher(problem)
+def generate(problem: Problem, target: Target) -> Schedule:
+    """The same for every CUDA target, since it asks only for sm_80."""
+    schedule = Schedule(problem.name, problem.operands)
     if isinstance(problem, Matmul):
-        results = [matmul(launcher, problem)]
+        schedule.results = [matmul(schedule, problem)]
     elif isinstance(problem, Quantize):
-        results = blocks.quantize(launcher, problem)
+        schedule.results = blocks.quantize(schedule, problem)
     else:
-        results = [blocks.dequantize(launcher, problem, *launcher.operands)]
-    return launcher.finish(results)
+        schedule.results = [blocks.dequantize(schedule, problem, *schedule.matrix("x"))]
+    return schedule

@@ -15,10 +15,10 @@ from jaxmx.kernels import builder
 from jaxmx.kernels.blocks import KernelOps
 from jaxmx.kernels.builder import Value, constant, maximum, minimum, names
 from jaxmx.kernels.cuda import ptx
-from jaxmx.kernels.cuda.kernel import Kernel, flat_dispatch, unravel
+from jaxmx.kernels.cuda.kernel import Kernel, flat_launch, unravel
 from jaxmx.kernels.cuda.ptx import Pointer
 from jaxmx.kernels.cuda.rows import DenseRows
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.launch import Array, Schedule
 from jaxmx.kernels.problems import Dequantize, Quantize
 
 SHARE = 4  # the elements of a thread
@@ -83,13 +83,16 @@ def _byte_positions() -> Value:
     return constant(range(0, 32, 8), "i32")
 
 
-def quantize(launcher: Launcher, problem: Quantize) -> list[Named]:
-    x, tensor_scales, *noise = launcher.operands
+def quantize(schedule: Schedule, problem: Quantize) -> list[Array]:
+    x, tensor_scales = schedule.operands["x"], schedule.operands["tensor_scales"]
+    noise = [schedule.operands["noise"]] if problem.stochastic else []
     count = _threads(problem.rows, problem.length, problem.format)
-    with flat_dispatch(launcher, "encode", launcher.operands, problem.results, count) as kernel:
+    with flat_launch(
+        schedule, "encode", [x, tensor_scales, *noise], problem.results, count
+    ) as kernel:
         share = _Share(kernel, problem)
 
-        def read(tensor: Named) -> Value:
+        def read(tensor: Array) -> Value:
             rows = DenseRows(kernel.inputs[tensor], 4, problem.length, problem.length, 1, SHARE)
             (words,) = rows.load([share.row], share.in_row, share.exists)
             return builder.emit(f"vector.from_elements {names(words)} : $T", "i32", SHARE)
@@ -111,15 +114,15 @@ def quantize(launcher: Launcher, problem: Quantize) -> list[Named]:
 
 
 def dequantize(
-    launcher: Launcher,
+    schedule: Schedule,
     problem: Dequantize,
-    codes: Named,
-    scales: Named,
-    factors: Named | None = None,
-) -> Named:
+    codes: Array,
+    scales: Array,
+    factors: Array | None = None,
+) -> Array:
     operands = [codes, scales, *filter(None, [factors])]
     count = _threads(problem.rows, problem.length, problem.format)
-    with flat_dispatch(launcher, "decode", operands, problem.results, count) as kernel:
+    with flat_launch(schedule, "decode", operands, problem.results, count) as kernel:
         share = _Share(kernel, problem)
         fields = []
         for plane in share.planes(kernel.inputs[codes]):

@@ -1,32 +1,16 @@
-"""One dispatch: per-thread code, wrapped as an executable that IREE only lowers."""
+"""Writing one CUDA launch, as the code of a single thread."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 
 from jaxmx.kernels import builder
-from jaxmx.kernels.builder import WIDTHS, Buffer, Value, emit
+from jaxmx.kernels.builder import WIDTHS, Buffer, Value, emit, fresh_name
+from jaxmx.kernels.cuda import ptx
 from jaxmx.kernels.cuda.ptx import WARP, Pointer
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.launch import Array, Binding, Launch, Schedule, clamped_layer, workgroup_number
 from jaxmx.kernels.problems import Tensor
 
 FLAT_THREADS = 128
-
-EXECUTABLE = """hal.executable.source private @{name} {{
-hal.executable.export public @{name} ordinal(0) layout({layout})
-    count(%device: !hal.device) -> (index, index, index) {{
-  %blocks = arith.constant {blocks} : index
-  %one = arith.constant 1 : index
-  hal.return %blocks, %one, %one : index, index, index
-}}
-builtin.module {{
-func.func @{name}() attributes {{translation_info = #iree_codegen.translation_info<
-    pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1] subgroup_size = 32>}} {{
-{body}
-return
-}}
-}}
-}}"""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -45,61 +29,67 @@ def unravel(number: Value, shape: Sequence[int]) -> list[Value]:
 class Kernel:
     """What a thread knows: where it is, and where the operands and results are."""
 
-    results: list[Named]  # set when the kernel ends
-
-    def __init__(self, operands: Sequence[Named], results: Sequence[Tensor], threads: int) -> None:
-        binding = "#hal.pipeline.binding<storage_buffer{}>"
-        bindings = [binding.format(", ReadOnly")] * len(operands) + [binding.format("")] * len(
-            results
-        )
-        self.layout = f"#hal.pipeline.layout<bindings = [{', '.join(bindings)}]>"
-        tensors = [operand.tensor for operand in operands] + list(results)
-        pointers = [self._bind(number, tensor) for number, tensor in enumerate(tensors)]
-        self.inputs = dict(zip(operands, pointers, strict=False))
-        self.outputs = pointers[len(operands) :]
-        self.block = emit("hal.interface.workgroup.id[0] : index", "index").to("i32")
+    def __init__(self, operands: Sequence[Array], results: Sequence[Array], threads: int) -> None:
+        self.results = list(results)
+        arrays = (part.whole for array in operands for part in (array, array.index) if part)
+        self.input_bindings = tuple(map(_bind, dict.fromkeys(arrays)))
+        self.output_bindings = tuple(map(_bind, results))
+        self.inputs = {array: _start(array) for array in operands}
+        self.outputs = list(map(_start, results))
+        self.block = workgroup_number(0).to("i32")
         self.thread = emit("gpu.thread_id x", "index").to("i32")
         self.warp, self.lane = self.thread // WARP, self.thread % WARP
         self.thread_in_grid = self.block * threads + self.thread
 
-    def _bind(self, number: int, tensor: Tensor) -> Pointer:
-        size = math.prod(tensor.shape) * WIDTHS[tensor.element] // 8
-        memref = Buffer("", "i8", size, "#gpu.address_space<global>").type
-        operation = f"hal.interface.binding.subspan layout({self.layout}) binding({number}) : $T"
-        return _address(emit(operation, memref), "i64")
-
     def shared(self, size: int) -> Pointer:
-        memref = Buffer("", "i8", size, "#gpu.address_space<workgroup>").type
-        return _address(emit("memref.alloc() alignment = 128 : $T", memref), "i32")
+        memref = Buffer(fresh_name(), "i8", size, "#gpu.address_space<workgroup>")
+        builder.write(f"{memref.name} = memref.alloc() alignment = 128 : {memref.type}")
+        return _address(memref, "i32")
 
 
-def _address(memref: Value, width: str) -> Pointer:
-    operation = f"memref.extract_aligned_pointer_as_index {memref} : {memref.type} -> index"
+def _bytes(tensor: Tensor) -> int:
+    return tensor.size * WIDTHS[tensor.element] // 8
+
+
+def _bind(array: Array) -> Binding:
+    memref = Buffer(f"%{array.name}", "i8", _bytes(array.tensor), "#gpu.address_space<global>")
+    return Binding(array, memref)
+
+
+def _start(array: Array) -> Pointer:
+    """Where an array starts, or its layer if it is a stack."""
+    start = _address(_bind(array).memref, "i64")
+    if array.index is None:
+        return start
+    (index,) = ptx.load(_start(array.index), 4)
+    return start.at(clamped_layer(index, array), _bytes(array.layer))
+
+
+def _address(memref: Buffer, width: str) -> Pointer:
+    operation = f"memref.extract_aligned_pointer_as_index {memref.name} : {memref.type} -> index"
     return Pointer(emit(operation, "index").to(width, unsigned=True))
 
 
 @contextlib.contextmanager
-def dispatch(
-    launcher: Launcher,
+def launch(
+    schedule: Schedule,
     role: str,
-    operands: Sequence[Named],
+    operands: Sequence[Array],
     results: Sequence[Tensor],
     blocks: int,
     threads: int,
 ) -> Iterator[Kernel]:
     """Write a kernel's body inside the `with`; its `results` are there afterwards."""
-    name = f"{launcher.problem.name}_{role}"
     with builder.body() as lines:
-        kernel = Kernel(operands, results, threads)
+        kernel = Kernel(operands, list(map(schedule.new_array, results)), threads)
         yield kernel
-    executable = EXECUTABLE.format(
-        name=name, layout=kernel.layout, blocks=blocks, threads=threads, body="\n".join(lines)
-    )
-    kernel.results = launcher.dispatch(name, executable, operands, results)
+    name, body = f"{schedule.name}_{role}", "\n".join(lines)
+    bindings = kernel.input_bindings, kernel.output_bindings
+    schedule.steps.append(Launch(name, body, (blocks, 1), *bindings, threads=threads))
 
 
-def flat_dispatch(
-    launcher: Launcher, role: str, operands: Sequence[Named], results: Sequence[Tensor], count: int
+def flat_launch(
+    schedule: Schedule, role: str, operands: Sequence[Array], results: Sequence[Tensor], count: int
 ) -> contextlib.AbstractContextManager[Kernel]:
-    """A dispatch of at least `count` threads that share nothing beyond their warp."""
-    return dispatch(launcher, role, operands, results, ceil_div(count, FLAT_THREADS), FLAT_THREADS)
+    """A launch of at least `count` threads that share nothing beyond their warp."""
+    return launch(schedule, role, operands, results, ceil_div(count, FLAT_THREADS), FLAT_THREADS)

@@ -6,20 +6,19 @@ import operator
 
 from jaxmx.kernels import builder
 from jaxmx.kernels.cuda import blocks, ptx
-from jaxmx.kernels.cuda.kernel import flat_dispatch, unravel
+from jaxmx.kernels.cuda.few_columns import multiply_few_columns
+from jaxmx.kernels.cuda.kernel import flat_launch, unravel
+from jaxmx.kernels.cuda.many_columns import multiply_many_columns
 from jaxmx.kernels.cuda.plan import plan_matmul
 from jaxmx.kernels.cuda.rows import Matrix
-from jaxmx.kernels.cuda.streamed import streamed_matmul
-from jaxmx.kernels.cuda.tile import Output, load_factor, scaled
-from jaxmx.kernels.cuda.tiled import tiled_matmul
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.cuda.warp_tile import Output, load_factor, scaled
+from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Dequantize, Matmul, Operand, Tensor
 
 
-def matmul(launcher: Launcher, problem: Matmul) -> Named:
-    a_count = 3 if problem.a.format else 1
-    a, a_factors = _matrix(problem.a, launcher.operands[:a_count], problem.m, problem.k)
-    b, b_factors = _matrix(problem.b, launcher.operands[a_count:], problem.n, problem.k)
+def matmul(schedule: Schedule, problem: Matmul) -> Array:
+    a, a_factors = _matrix(schedule, problem, problem.a, schedule.matrix("a"), problem.m)
+    b, b_factors = _matrix(schedule, problem, problem.b, schedule.matrix("b"), problem.n)
     (result,) = problem.results
     if (bool(a.operand.format), a.rows) > (bool(b.operand.format), b.rows):
         weights, columns, output = a, b, Output(result, problem.n, 1, a_factors, b_factors)
@@ -28,37 +27,45 @@ def matmul(launcher: Launcher, problem: Matmul) -> Named:
     if columns.operand.format:
         # Every row block reads the smaller operand, so it is decoded once, ahead of them.
         decoding = Dequantize(problem.batch * columns.rows, problem.k, columns.operand.kind)
-        decoded = blocks.dequantize(launcher, decoding, *columns.tensors)
+        decoded = blocks.dequantize(schedule, decoding, *columns.tensors)
         columns = columns._replace(operand=Operand("f32"), tensors=[decoded])
 
     plan = plan_matmul(problem.batch, weights.rows, columns.rows, problem.k, weights.piece)
-    multiply = streamed_matmul if plan.is_streamed else tiled_matmul
+    multiply = multiply_few_columns if plan.has_few_columns else multiply_many_columns
     if plan.splits == 1:
-        return multiply(launcher, plan, weights, columns, output)
+        return multiply(schedule, plan, weights, columns, output)
     parts = Tensor((plan.splits, *result.shape), "f32")
     unscaled = Output(parts, output.row_stride, output.column_stride)
-    parts_of_sums = multiply(launcher, plan, weights, columns, unscaled)
-    return _add_parts(launcher, parts_of_sums, result, a_factors, b_factors)
+    parts_of_sums = multiply(schedule, plan, weights, columns, unscaled)
+    return _add_parts(schedule, parts_of_sums, result, a_factors, b_factors)
 
 
 def _matrix(
-    operand: Operand, tensors: list[Named], rows: int, length: int
-) -> tuple[Matrix, Named | None]:
-    return Matrix(operand, tensors[:2], rows, length), tensors[2] if operand.format else None
+    schedule: Schedule, problem: Matmul, operand: Operand, parts: Parts[Array], rows: int
+) -> tuple[Matrix, Array | None]:
+    """An operand, and the factors that its sums take."""
+    if operand.format is None:
+        return Matrix(operand, [parts.values], rows, problem.k), None
+    if operand.transposed:
+        # A thread reads along K, so blocks that run across K are decoded ahead of it.
+        decoding = Dequantize(problem.batch * problem.k, rows, operand.kind)
+        decoded = blocks.dequantize(schedule, decoding, *parts)
+        return Matrix(Operand("f32", transposed=True), [decoded], rows, problem.k), None
+    return Matrix(operand, [parts.values, parts.scales], rows, problem.k), parts.factors
 
 
 def _add_parts(
-    launcher: Launcher,
-    parts: Named,
+    schedule: Schedule,
+    parts: Array,
     result: Tensor,
-    a_factors: Named | None,
-    b_factors: Named | None,
-) -> Named:
+    a_factors: Array | None,
+    b_factors: Array | None,
+) -> Array:
     """In a fixed order, unlike atomic additions, so that every run gives the same bits."""
     count, splits = math.prod(result.shape), parts.tensor.shape[0]
     operands = [parts, *filter(None, (a_factors, b_factors))]
     with (
-        flat_dispatch(launcher, "add", operands, [result], count) as kernel,
+        flat_launch(schedule, "add", operands, [result], count) as kernel,
         builder.when(kernel.thread_in_grid < count),
     ):
         batch, m, n = unravel(kernel.thread_in_grid, result.shape)

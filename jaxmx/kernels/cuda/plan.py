@@ -14,7 +14,7 @@ MMA_ROWS, MMA_COLUMNS = 16, 8
 WARP_ROWS = 2 * MMA_ROWS
 
 # Up to here a matmul is bound by memory, and the columns' fragments come through the cache.
-MOST_STREAMED_COLUMNS = 16
+FEW_COLUMNS = 16
 # Column tiles in a block. With 16, some operands make ptxas spill.
 NARROW_TILES, WIDE_TILES = 8, 12
 # About the multiprocessors of the largest card: an RTX 4090 has 128.
@@ -36,8 +36,8 @@ class Plan:
     iterations: int  # steps that a warp takes
 
     @property
-    def is_streamed(self) -> bool:
-        return self.columns <= MOST_STREAMED_COLUMNS
+    def has_few_columns(self) -> bool:
+        return self.columns <= FEW_COLUMNS
 
     @property
     def threads(self) -> int:
@@ -66,7 +66,7 @@ class Plan:
 def plan_matmul(batch: int, rows: int, columns: int, length: int, piece: int) -> Plan:
     steps = ceil_div(length, piece * PIECES_IN_STEP)
     row_groups, tiles = ceil_div(rows, WARP_ROWS), ceil_div(columns, MMA_COLUMNS)
-    if columns <= MOST_STREAMED_COLUMNS:
+    if columns <= FEW_COLUMNS:
         # Two warps on one step share the columns in L1, which halves what they ask of L2.
         row_warps = 2 if columns > 4 and row_groups >= 2 * FULL_GRID else 1
         step_warps = min(8 // row_warps, steps)

@@ -16,7 +16,7 @@ from jaxmx.kernels.builder import Value, where
 from jaxmx.kernels.cuda import decode, ptx
 from jaxmx.kernels.cuda.kernel import Kernel, ceil_div
 from jaxmx.kernels.cuda.ptx import VECTOR_BYTES, Pointer
-from jaxmx.kernels.launch import Named
+from jaxmx.kernels.launch import Array
 from jaxmx.kernels.problems import Operand
 
 PIECES_IN_STEP = 4
@@ -173,7 +173,7 @@ class Matrix(NamedTuple):
     """A matmul's operand of `[batch, rows, length]`, and the tensors that hold it."""
 
     operand: Operand
-    tensors: Sequence[Named]  # without the factors
+    tensors: Sequence[Array]  # without the factors
     rows: int
     length: int
 

@@ -11,22 +11,22 @@ import math
 from jaxmx.kernels import builder
 from jaxmx.kernels.builder import constant, minimum
 from jaxmx.kernels.cuda import ptx
-from jaxmx.kernels.cuda.kernel import flat_dispatch, unravel
+from jaxmx.kernels.cuda.kernel import flat_launch, unravel
 from jaxmx.kernels.cuda.plan import MMA_COLUMNS, Plan
 from jaxmx.kernels.cuda.ptx import WARP
 from jaxmx.kernels.cuda.rows import PIECES_IN_STEP, Matrix
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.launch import Array, Schedule
 from jaxmx.kernels.problems import Tensor
 
 PAIR_BYTES = 4 * WARP  # one pair from every lane
 
 
-def stage_columns(launcher: Launcher, plan: Plan, columns: Matrix, together: int) -> Named:
+def stage_columns(schedule: Schedule, plan: Plan, columns: Matrix, together: int) -> Array:
     tiles = (plan.batch, plan.column_blocks, plan.steps, plan.column_tiles)
     staged = Tensor((*tiles, plan.pairs * WARP), "i32")
     count = math.prod(tiles) * WARP
     with (
-        flat_dispatch(launcher, "stage", columns.tensors, [staged], count) as kernel,
+        flat_launch(schedule, "stage", columns.tensors, [staged], count) as kernel,
         builder.when(kernel.thread_in_grid < count),
     ):
         batch, block, step, tile, group, in_group = unravel(

@@ -14,6 +14,7 @@ from iree.compiler import ir
 from jax.extend.mlir import ir as jax_ir
 from jax.interpreters import mlir
 
+from jaxmx.compiler.process import was_stopped
 from jaxmx.errors import CompileError
 from jaxmx.lowering.iree.isolation import distinct_operations, isolated, walk
 from jaxmx.targets import Target
@@ -37,9 +38,12 @@ def explaining_syntax(stablehlo: str, with_locations: Located, target: Target) -
         raise _error(culprit, target, f"it cannot parse it ({_reason(str(error))})") from None
 
 
-def was_stopped(result: subprocess.CompletedProcess[bytes]) -> bool:
-    """Whether something outside the compiler ended it."""
-    return -result.returncode in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None))
+def describe_second_try(first: subprocess.CompletedProcess[bytes], target: Target) -> str:
+    reason = _reason(first.stderr.decode(errors="replace"))
+    return (
+        f"IREE failed on this function for {target.name} ({reason}), so jaxmx compiled it with "
+        "fewer optimizations; its results are right, but it may be slower"
+    )
 
 
 def explain(

@@ -35,7 +35,7 @@ def _rewrite(jaxpr: Jaxpr) -> Jaxpr:
 
 def _source(producer: JaxprEqn | None, side: Side) -> tuple[Any, Side] | None:
     """What `producer` made an operand from, if the dot can take that instead."""
-    if producer is None or side.format:
+    if producer is None or side.format or side.stacked:
         return None
     if producer.primitive is lax.convert_element_type_p:
         source: Any = producer.invars[0]

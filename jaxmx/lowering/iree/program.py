@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmx import jaxprs, wide_integers
 from jaxmx.lowering import portable
-from jaxmx.lowering.iree import calls, donation
+from jaxmx.lowering.iree import adapter, donation
 from jaxmx.lowering.iree.closures import is_buffer, lift_closures
 from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.iree.workarounds import lower_for_iree, placement, refusals
@@ -80,7 +80,7 @@ class Program:
             return lower_for_iree(self._trace(kernels))
 
     def _trace(self, kernels: bool) -> jax.stages.Traced:
-        choose = calls.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
+        choose = adapter.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
         closed = read_as_stored(self.jaxpr) if kernels else self.jaxpr
         closed = jaxprs.substitute(closed, lambda e: choose(e) or placement.choose_rule(e))
 

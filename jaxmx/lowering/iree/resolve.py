@@ -5,16 +5,20 @@ from typing import Any
 
 from iree.compiler import ir
 
+from jaxmx.compiler.dumps import Dump
 from jaxmx.errors import CompileError
-from jaxmx.kernels import cpu, cuda, problems
-from jaxmx.lowering.iree import ownership
+from jaxmx.kernels import cpu, cuda, stored_calls
+from jaxmx.kernels.problems import Problem
+from jaxmx.lowering.iree import adapter, ownership
 from jaxmx.lowering.iree.donation import Alias, Aliases
 from jaxmx.lowering.iree.operations import end_of, find
 from jaxmx.lowering.iree.repairs import behind_barrier, repair, separate
 from jaxmx.targets import Target
 
 
-def resolve(stablehlo: str, target: Target, aliases: Aliases, *, cautious: bool = False) -> bytes:
+def resolve(
+    stablehlo: str, target: Target, aliases: Aliases, dump: Dump, *, cautious: bool = False
+) -> bytes:
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
@@ -30,6 +34,7 @@ def resolve(stablehlo: str, target: Target, aliases: Aliases, *, cautious: bool 
         _resolve_calls(module, target)
         for function, pairs in donating:
             _alias_results(function, pairs)
+        dump.write("3-kernels.mlir", module)
         bytecode = io.BytesIO()
         module.operation.write_bytecode(bytecode)
         return bytecode.getvalue()
@@ -39,15 +44,10 @@ def _resolve_calls(module: Any, target: Target) -> None:
     generate = cuda.generate if target.is_cuda else cpu.generate
     generated = set()
     for call in _kernel_calls(module):
-        configuration = call.attributes["mhlo.backend_config"]["problem"].value
-        problem = problems.from_call(call.attributes["call_target_name"].value, configuration)
-        found = [str(value.type) for value in (*call.operands, *call.results)]
-        if found != [str(tensor) for tensor in (*problem.operands, *problem.results)]:
-            # Kernels check no bounds.
-            raise CompileError(f"the kernel {problem.name} cannot take {', '.join(found)}")
+        problem = _problem_of(call)
         if problem not in generated:
             generated.add(problem)
-            kernels = ir.Module.parse(generate(problem, target))
+            kernels = ir.Module.parse(adapter.as_function(generate(problem, target), target))
             for operation in list(kernels.body.operations):
                 module.body.append(operation)
         replacement = ir.Operation.create(
@@ -61,6 +61,23 @@ def _resolve_calls(module: Any, target: Target) -> None:
         for old, new in zip(call.results, replacement.results, strict=True):
             old.replace_all_uses_with(new)
         call.erase()
+
+
+def _problem_of(call: Any) -> Problem:
+    target = call.attributes["call_target_name"].value
+    settings = call.attributes["mhlo.backend_config"]["problem"].value
+    shapes = ([value.type.shape for value in values] for values in (call.operands, call.results))
+    found = [str(value.type) for value in (*call.operands, *call.results)]
+    refusal = CompileError(f"the kernel {target} with {settings} cannot take {', '.join(found)}")
+    try:
+        problem = stored_calls.from_call(target, settings, *shapes)
+        wanted = [str(tensor) for tensor in (*problem.operands.values(), *problem.results)]
+    except (LookupError, ValueError):
+        raise refusal from None
+    # Kernels check no bounds.
+    if found != wanted:
+        raise refusal
+    return problem
 
 
 def _updatable(function: Any, aliases: dict[int, Alias]) -> set[Any]:
@@ -87,5 +104,5 @@ def _alias_results(function: Any, aliases: dict[int, Alias]) -> None:
 
 
 def _kernel_calls(module: Any) -> list[Any]:
-    calls = find(module, "stablehlo.custom_call")
-    return [x for x in calls if x.attributes["call_target_name"].value in problems.CALL_TARGETS]
+    calls, targets = find(module, "stablehlo.custom_call"), stored_calls.TARGETS.values()
+    return [x for x in calls if x.attributes["call_target_name"].value in targets]

@@ -1,4 +1,4 @@
-"""The matmul as XLA's CPU backend runs it best, for plain `jax.jit` and for eager calls.
+"""The matmul in plain StableHLO, as XLA's CPU backend runs it best, for where no kernel serves.
 
 Given the portable form, XLA would write all of the decoded weights to memory. Here they are
 decoded a chunk of rows at a time.
@@ -13,13 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import mlir
 
 from jaxmx import array_codec, codec
 from jaxmx.formats import Format
 from jaxmx.lowering import portable
 from jaxmx.lowering.xla import decoders
-from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
+from jaxmx.primitives.dot_general import Side, split_operands
 from jaxmx.targets import host_features, host_is_intel
 
 # Values in a chunk: enough for XLA to share among threads, and few enough to stay in cache.
@@ -31,6 +30,7 @@ LEAST_BYTES = 1 << 16
 def fenced_dot(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
     """The portable dot. XLA cannot run a bf16 dot whose lhs is transposed, and would make one by
     folding in a transpose from either side, so barriers keep those out."""
+    operands, lhs, rhs = portable.simplified(operands, lhs, rhs)
     a, b = portable.bf16_operands(operands, lhs, rhs)
     a = a.transpose(*lhs.batch, *lhs.free(a.ndim), *lhs.contracted)
     contracted = range(a.ndim - len(lhs.contracted), a.ndim)
@@ -41,6 +41,7 @@ def fenced_dot(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
 
 def chunked_dot(*operands: jax.Array, lhs: Side, rhs: Side) -> jax.Array:
     """A dot with an MX operand, no batch axes and no empty axes."""
+    operands, lhs, rhs = portable.simplified(operands, lhs, rhs)
     a, b = split_operands(operands, lhs)
     weights_first = lhs.format and (not rhs.format or a[0].size > b[0].size)
     (leaves, side), (other, other_side) = ((a, lhs), (b, rhs))[:: 1 if weights_first else -1]
@@ -151,20 +152,9 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.add, terms)
 
 
-def _lower(context: Any, *operands: Any, lhs: Side, rhs: Side) -> Any:
-    sizes = [size for aval in context.avals_in for size in aval.shape]
+def choose(avals: Sequence[Any], *, is_alone: bool, lhs: Side, rhs: Side) -> Callable[..., Any]:
+    """`is_alone` says that XLA will not shard the operands: a loop over rows would gather them."""
+    sizes = [size for aval in avals for size in aval.shape]
     is_plain = not lhs.batch and all(isinstance(size, int) and size for size in sizes)
-    can_chunk = (lhs.format or rhs.format) and is_plain and not _is_partitioned(context)
-    rule = portable.lowering_rule(chunked_dot if can_chunk else fenced_dot, False)
-    return rule(context, *operands, lhs=lhs, rhs=rhs)
-
-
-def _is_partitioned(context: Any) -> bool:
-    """Whether XLA may yet shard the operands. A loop over sharded rows would gather them."""
-    axes = context.module_context.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        return set(axes.mesh.axis_names) != set(axes.manual_axes)
-    return getattr(axes, "num_devices", None) != 1
-
-
-mlir.register_lowering(dot_general_p, _lower, platform="cpu")
+    is_packed = any(side.format and not side.across for side in (lhs, rhs))
+    return chunked_dot if is_packed and is_plain and is_alone else fenced_dot

@@ -15,7 +15,7 @@ from jaxmx.models.interpreter.layers import is_layer, is_real
 from jaxmx.models.interpreter.packed import Packed, is_packed
 from jaxmx.models.interpreter.sources import Source, factors, rotated_operand
 from jaxmx.primitives.common import from_f32
-from jaxmx.primitives.dot_general import Side, split_operands
+from jaxmx.primitives.dot_general import Side, split_operands, unstacked
 from jaxmx.primitives.round_bf16 import round_bf16
 from jaxmx.tensor import MXTensor
 
@@ -35,9 +35,10 @@ def _dot(run: Interpreter, equation: JaxprEqn, operands: list[Any], sources: lis
 def _own_dot(run: Interpreter, equation: JaxprEqn, arrays: list[Any], sources: list[Source]) -> Any:
     """A matmul that the function already asks jaxmx for."""
     lhs, rhs = equation.params["lhs"], equation.params["rhs"]
+    groups = map(unstacked, split_operands(arrays, lhs), (lhs, rhs))
     operands = [
         Packed(MXTensor(*group, side.format.name, -1, side.padding)) if side.format else group[0]  # type: ignore[call-arg]
-        for group, side in zip(split_operands(arrays, lhs), (lhs, rhs), strict=True)
+        for group, side in groups
     ]
     sides = (Side(*lhs[:2]), Side(*rhs[:2]))
     operands = _decode_misaligned(run, operands, sides)

@@ -1,29 +1,30 @@
 """Reading a workgroup's rows of `b` once, in the way that gets the most from memory.
 
-The rows are cut into a few runs, the streams, and a strip is one row of each. Neighbouring rows
+The rows are cut into a few bands, and a strip is one row of each. Neighbouring rows
 would interleave within a page, which defeats the hardware's prefetching when they are short.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from jaxmx.kernels.builder import Buffer, Value, index, loop, minimum
 from jaxmx.kernels.cpu import operands
 from jaxmx.kernels.cpu.kernel import CACHE_LINE, Kernel, ceil_div, prefetch, share
+from jaxmx.kernels.launch import Parts
 from jaxmx.kernels.problems import Matmul
 
 PREFETCH_LINES = 32
 SCALES_AHEAD = 256
 
 
-class Streams:
-    """`height` streams, read `step` elements at a time, over `count` rows from row `first`."""
+class Bands:
+    """`height` bands, read `step` elements at a time, over `count` rows from row `first`."""
 
     def __init__(
         self,
         kernel: Kernel,
         problem: Matmul,
-        b: Sequence[Buffer],
+        b: Parts[Buffer],
         height: int,
         step: int,
         least_rows: int,
@@ -45,12 +46,12 @@ class Streams:
         self.first = self.batch * n + first
         self._prefetch_starts()
 
-    def row(self, strip: Value, stream: Any) -> Value:
+    def row(self, strip: Value, band: Any) -> Value:
         """A row of `b`, counted across the batch."""
-        return self.first + strip + stream * self._length
+        return self.first + strip + band * self._length
 
     def rows(self, strip: Value) -> list[Value]:
-        return [self.row(strip, stream) for stream in range(self._height)]
+        return [self.row(strip, band) for band in range(self._height)]
 
     def strips(self) -> Iterator[Value]:
         """Wrap a `for` body in the loop over strips."""
@@ -59,24 +60,29 @@ class Streams:
                 size = self._sizes[1]
                 for row in self.rows(strip):
                     for start in loop(0, size, CACHE_LINE):
-                        prefetch(self._b[1], row * size + start + max(size, SCALES_AHEAD))
+                        prefetch(self._b.scales, row * size + start + max(size, SCALES_AHEAD))
             yield strip
 
     def prefetch(self, strip: Value, step: Value) -> None:
-        """Ask for as many lines as a step reads. Short steps serve the streams in turn."""
-        line = operands.line_elements(self._b[0])
+        """Ask for as many lines as a step reads. Short steps serve the bands in turn."""
+        line = operands.line_elements(self._b.values)
         turns = max(1, line // self._step_size)
         turns = next(t for t in range(turns, 0, -1) if self._height % t == 0)
         turn = (strip * self._steps + step) % turns
-        for stream in range(0, self._height, turns):
-            start = self.row(strip, turn + stream) * self._sizes[0] + step * self._step_size
+        for band in range(0, self._height, turns):
+            start = self.row(strip, turn + band) * self._sizes[0] + step * self._step_size
             for offset in range(0, self._step_size, line):
-                prefetch(self._b[0], start + (offset + PREFETCH_LINES * line))
+                prefetch(self._b.values, start + (offset + PREFETCH_LINES * line))
 
     def _prefetch_starts(self) -> None:
         """Ask for what no earlier strip will: the factors, and the first scales and codes."""
-        runs = [PREFETCH_LINES * operands.line_elements(self._b[0]), SCALES_AHEAD, self._length]
-        for buffer, size, run in list(zip(self._b, [*self._sizes, 1], runs, strict=False))[::-1]:
-            for offset in loop(0, run, operands.line_elements(buffer)):
+        lengths = [
+            PREFETCH_LINES * operands.line_elements(self._b.values),
+            SCALES_AHEAD,
+            self._length,
+        ]
+        parts = zip(filter(None, self._b), [*self._sizes, 1], lengths, strict=False)
+        for buffer, size, length in reversed(list(parts)):
+            for offset in loop(0, length, operands.line_elements(buffer)):
                 for row in self.rows(index(0)):
                     prefetch(buffer, row * size + offset)

@@ -9,7 +9,7 @@ from jaxmx.kernels.cuda import ptx
 from jaxmx.kernels.cuda.kernel import Kernel, unravel
 from jaxmx.kernels.cuda.plan import MMA_COLUMNS, MMA_ROWS, WARP_ROWS, Plan
 from jaxmx.kernels.cuda.rows import PIECES_IN_STEP, Matrix
-from jaxmx.kernels.launch import Named
+from jaxmx.kernels.launch import Array
 from jaxmx.kernels.problems import Tensor
 
 # The pairs that one 16-byte load or one ldmatrix gives a thread, which feed two mma.
@@ -25,16 +25,16 @@ class Output(NamedTuple):
     tensor: Tensor
     row_stride: int
     column_stride: int
-    row_factors: Named | None = None
-    column_factors: Named | None = None
+    row_factors: Array | None = None
+    column_factors: Array | None = None
 
     @property
-    def factors(self) -> list[Named]:
+    def factors(self) -> list[Array]:
         return [factors for factors in (self.column_factors, self.row_factors) if factors]
 
 
 def load_factor(
-    kernel: Kernel, factors: Named | None, batch: Value, position: Value
+    kernel: Kernel, factors: Array | None, batch: Value, position: Value
 ) -> Value | None:
     if factors is None:
         return None

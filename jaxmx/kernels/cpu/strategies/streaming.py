@@ -1,6 +1,7 @@
 """Few rows of `a`: stream `b` through once, decoding it in registers."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 from jaxmx import codec
@@ -14,40 +15,53 @@ from jaxmx.kernels.builder import (
     loop,
     when,
 )
-from jaxmx.kernels.cpu import lifted, operands
-from jaxmx.kernels.cpu.arithmetic import StreamingArithmetic
+from jaxmx.kernels.cpu import operands
+from jaxmx.kernels.cpu.arithmetic import floats, integers, lifted
+from jaxmx.kernels.cpu.arithmetic.interface import StreamingArithmetic
+from jaxmx.kernels.cpu.bands import Bands
 from jaxmx.kernels.cpu.decoders import GROUP, plain_decoder
-from jaxmx.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, dispatch
-from jaxmx.kernels.cpu.machine import Machine
+from jaxmx.kernels.cpu.isa import InstructionSet
+from jaxmx.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, launch
 from jaxmx.kernels.cpu.shuffles import lane_sums
-from jaxmx.kernels.cpu.streams import Streams
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul
 
 MOST_ROWS = 4
 # Each workgroup prepares `a` again, which this many rows of `b` make negligible.
 LEAST_B_ROWS = 128
-# Shorter streams than these end before memory is up to speed.
+# Shorter bands than these end before memory is up to speed.
 LEAST_B_ELEMENTS = 1 << 17
 # Enough independent sums to hide a multiply-add's latency.
-STREAMS = 4
+STRIP_ROWS = 4
+
+
+def applies(problem: Matmul, isa: InstructionSet) -> bool:
+    return problem.m <= MOST_ROWS and not problem.b.transposed
+
+
+def cost(problem: Matmul, isa: InstructionSet) -> float:
+    """The decode alone."""
+    return 3
 
 
 def multiply(
-    launcher: Launcher,
-    problem: Matmul,
-    machine: Machine,
-    arithmetic: StreamingArithmetic,
-    a: Sequence[Named],
-    b: Sequence[Named],
-) -> Named:
-    m, k = problem.m, problem.k
-    words = m * ceil_div(k, arithmetic.step) * arithmetic.record
-    # Preparing `a` on the stack saves a dispatch, and so a barrier between the threads.
-    on_stack = 4 * words <= STACK_BYTES
-    prepared = [] if on_stack else [operands.prepare_rows(launcher, problem, arithmetic, a, m)]
-    with dispatch(launcher, "stream", [*a, *b, *prepared], problem.results) as kernel:
-        _Strips(kernel, problem, machine, arithmetic).emit(words, on_stack=on_stack)
+    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+) -> Array:
+    if problem.a.transposed:
+        problem = dataclasses.replace(problem, a=dataclasses.replace(problem.a, transposed=False))
+        a = Parts(schedule.swap_last_axes(a.values))
+    arithmetic: StreamingArithmetic
+    if integers.applies(problem, isa):
+        arithmetic = integers.StreamingIntegers(problem, isa)
+    else:
+        arithmetic = lifted.arithmetic(problem, isa) or floats.StreamingFloats(problem, isa)
+    words = problem.m * ceil_div(problem.k, arithmetic.step) * arithmetic.record
+    # Preparing `a` on the stack saves a launch, and so a barrier between the threads.
+    prepared = None
+    if 4 * words > STACK_BYTES:
+        prepared = operands.prepare_rows(schedule, problem, arithmetic, a, problem.m)
+    with launch(schedule, "streaming") as kernel:
+        _Strips(kernel, problem, isa, arithmetic, a, b).emit(words, prepared)
     return kernel.results[0]
 
 
@@ -55,29 +69,37 @@ class _Strips:
     """Multiplies every row of `a` by a workgroup's rows of `b`, a strip of them at a time."""
 
     def __init__(
-        self, kernel: Kernel, problem: Matmul, machine: Machine, arithmetic: StreamingArithmetic
+        self,
+        kernel: Kernel,
+        problem: Matmul,
+        isa: InstructionSet,
+        arithmetic: StreamingArithmetic,
+        a: Parts[Array],
+        b: Parts[Array],
     ) -> None:
-        self.kernel, self.problem, self.machine = kernel, problem, machine
-        self.arithmetic = arithmetic
-        a_count, b_count = (3 if operand.format else 1 for operand in (problem.a, problem.b))
-        self.a, self.b = kernel.inputs[:a_count], kernel.inputs[a_count : a_count + b_count]
+        self.kernel, self.problem, self.isa, self.arithmetic = kernel, problem, isa, arithmetic
+        self.a, self.b = kernel.read_matrix(a), kernel.read_matrix(b)
+        self.a_factors = operands.factor_reader(kernel, problem.a, a)
+        self.b_factors = operands.factor_reader(kernel, problem.b, b)
+        self.y = kernel.output(*problem.results)
         self.read = arithmetic.reader(kernel, self.b)
-        most = min(STREAMS, machine.registers // 2 // problem.m, problem.n)
+        most = min(STRIP_ROWS, isa.registers // 2 // problem.m, problem.n)
         self.height = 1 << most.bit_length() - 1
         least = max(LEAST_B_ROWS, LEAST_B_ELEMENTS // problem.k)
-        self.streams = Streams(kernel, problem, self.b, self.height, arithmetic.step, least)
-        self.first_a_row = self.streams.batch * problem.m
+        self.bands = Bands(kernel, problem, self.b, self.height, arithmetic.step, least)
+        self.first_a_row = self.bands.batch * problem.m
 
-    def emit(self, words: int, *, on_stack: bool) -> None:
-        records, origin = self.kernel.inputs[-1], self.streams.batch * words
-        if on_stack:
+    def emit(self, words: int, prepared: Array | None) -> None:
+        if prepared:
+            records, origin = self.kernel.read(prepared), self.bands.batch * words
+        else:
             records, origin = self._prepare(words), index(0)
-        for strip in self.streams.strips():
+        for strip in self.bands.strips():
             sums = self._multiply(strip, records, origin)
             for row, vector in enumerate(sums):
                 lowered = vector * 2.0**-self.arithmetic.lift
-                for stream, b_row in enumerate(self.streams.rows(strip)):
-                    self._store(lowered[stream], self.first_a_row + row, b_row)
+                for band, b_row in enumerate(self.bands.rows(strip)):
+                    self._store(lowered[band], self.first_a_row + row, b_row)
             if self.arithmetic.lift:
                 with lifted.when_overflowed(sums):
                     self._redo_overflowed(strip, concatenate(sums))
@@ -97,38 +119,35 @@ class _Strips:
         arithmetic, m, height = self.arithmetic, self.problem.m, self.height
 
         def advance(step: Value, totals: list[Value], length: int) -> list[Value]:
-            self.streams.prefetch(strip, step)
-            for stream, b_row in enumerate(self.streams.rows(strip)):
+            self.bands.prefetch(strip, step)
+            for band, b_row in enumerate(self.bands.rows(strip)):
                 weights = self.read(b_row, step, length)
                 for row in range(m):
-                    place = row * height + stream
+                    place = row * height + band
                     position = origin + (step * m + row) * arithmetic.record
                     totals[place] = arithmetic.accumulate(totals[place], weights, records, position)
             return totals
 
-        zeros = [constant(0, "f32", self.machine.lanes)] * (m * height)
+        zeros = [constant(0, "f32", self.isa.lanes)] * (m * height)
         totals = operands.fold_steps(self.problem.k, arithmetic.step, zeros, advance)
         return [lane_sums(totals[row * height : (row + 1) * height]) for row in range(m)]
 
     def _redo_overflowed(self, strip: Value, sums: Value) -> None:
         """Only those, so that a sum does not depend on which others share its strip."""
         problem = self.problem
-        read_a = plain_decoder(self.kernel, self.machine, problem.a, self.a, problem.k)
-        read_b = plain_decoder(self.kernel, self.machine, problem.b, self.b, problem.k)
+        read_a = plain_decoder(self.kernel, self.isa, problem.a, self.a, problem.k)
+        read_b = plain_decoder(self.kernel, self.isa, problem.b, self.b, problem.k)
         for place in loop(0, problem.m * self.height):
             a_row = self.first_a_row + place // self.height
-            b_row = self.streams.row(strip, place % self.height)
+            b_row = self.bands.row(strip, place % self.height)
             with when(sums[place].view("i32") & codec.MAGNITUDE >= codec.INFINITY):
                 total = _sum_of_products(partial(read_a, a_row), partial(read_b, b_row), problem.k)
                 self._store(total, a_row, b_row)
 
     def _store(self, total: Value, a_row: Value, b_row: Value) -> None:
-        for factor in (
-            *operands.factors(self.problem.a, self.a, a_row),
-            *operands.factors(self.problem.b, self.b, b_row),
-        ):
+        for factor in (*self.a_factors(a_row), *self.b_factors(b_row)):
             total *= factor
-        self.kernel.outputs[0].store(total, (a_row - self.streams.batch) * self.problem.n + b_row)
+        self.y.store(total, (a_row - self.bands.batch) * self.problem.n + b_row)
 
 
 def _sum_of_products(a: Callable[..., Value], b: Callable[..., Value], k: int) -> Value:

@@ -9,29 +9,29 @@ import math
 from jaxmx.kernels import builder
 from jaxmx.kernels.builder import Value
 from jaxmx.kernels.cuda import ptx
-from jaxmx.kernels.cuda.kernel import Kernel, dispatch
+from jaxmx.kernels.cuda.kernel import Kernel, launch
 from jaxmx.kernels.cuda.plan import Plan
 from jaxmx.kernels.cuda.ptx import VECTOR_BYTES, WARP
 from jaxmx.kernels.cuda.rows import Matrix
 from jaxmx.kernels.cuda.staging import PAIR_BYTES, stage_columns
-from jaxmx.kernels.cuda.tile import FRAGMENT_PAIRS, Fragments, Output, WarpTile
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.cuda.warp_tile import FRAGMENT_PAIRS, Fragments, Output, WarpTile
+from jaxmx.kernels.launch import Array, Schedule
 
 # Each column read in place costs L1 a lookup for every 16 bytes. Beyond this many, the launch that
 # stages them is cheaper.
 MOST_COLUMNS_IN_PLACE = 4
 
 
-def streamed_matmul(
-    launcher: Launcher, plan: Plan, weights: Matrix, columns: Matrix, output: Output
-) -> Named:
+def multiply_few_columns(
+    schedule: Schedule, plan: Plan, weights: Matrix, columns: Matrix, output: Output
+) -> Array:
     in_place = plan.columns <= MOST_COLUMNS_IN_PLACE
     sources = (
-        columns.tensors if in_place else [stage_columns(launcher, plan, columns, FRAGMENT_PAIRS)]
+        columns.tensors if in_place else [stage_columns(schedule, plan, columns, FRAGMENT_PAIRS)]
     )
     operands = [*weights.tensors, *sources, *output.factors]
     blocks = math.prod(plan.grid)
-    with dispatch(launcher, "streamed", operands, [output.tensor], blocks, plan.threads) as kernel:
+    with launch(schedule, "few_columns", operands, [output.tensor], blocks, plan.threads) as kernel:
         tile = WarpTile(kernel, plan, weights)
 
         def read_in_place(iteration: Value) -> Fragments:

@@ -8,26 +8,28 @@ import math
 
 from jaxmx.kernels.builder import Value, constant
 from jaxmx.kernels.cuda import ptx
-from jaxmx.kernels.cuda.kernel import dispatch
+from jaxmx.kernels.cuda.kernel import launch
 from jaxmx.kernels.cuda.plan import Plan
 from jaxmx.kernels.cuda.ptx import VECTOR_BYTES
 from jaxmx.kernels.cuda.rows import Matrix
 from jaxmx.kernels.cuda.staging import PAIR_BYTES, stage_columns
-from jaxmx.kernels.cuda.tile import Fragments, Output, WarpTile
-from jaxmx.kernels.launch import Launcher, Named
+from jaxmx.kernels.cuda.warp_tile import Fragments, Output, WarpTile
+from jaxmx.kernels.launch import Array, Schedule
 
 # A stage is at most 16 KiB, so two blocks fit in the 100 KiB of an sm_86 multiprocessor.
 STAGES = 3
 
 
-def tiled_matmul(
-    launcher: Launcher, plan: Plan, weights: Matrix, columns: Matrix, output: Output
-) -> Named:
-    staged = stage_columns(launcher, plan, columns, together=1)
+def multiply_many_columns(
+    schedule: Schedule, plan: Plan, weights: Matrix, columns: Matrix, output: Output
+) -> Array:
+    staged = stage_columns(schedule, plan, columns, together=1)
     operands = [*weights.tensors, staged, *output.factors]
     stage_bytes = plan.column_tiles * plan.pairs * PAIR_BYTES
     blocks = math.prod(plan.grid)
-    with dispatch(launcher, "tiled", operands, [output.tensor], blocks, plan.threads) as kernel:
+    with launch(
+        schedule, "many_columns", operands, [output.tensor], blocks, plan.threads
+    ) as kernel:
         tile = WarpTile(kernel, plan, weights)
         ring = kernel.shared(STAGES * stage_bytes)
         own_bytes = kernel.thread * VECTOR_BYTES

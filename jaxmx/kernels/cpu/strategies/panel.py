@@ -1,6 +1,6 @@
 """Many rows of `a`: decode a panel of `b` once, into L1, and run every row of `a` against it."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jaxmx.kernels.builder import (
@@ -14,38 +14,89 @@ from jaxmx.kernels.builder import (
     when,
     where,
 )
-from jaxmx.kernels.cpu import lines, operands
-from jaxmx.kernels.cpu.arithmetic import PanelArithmetic
-from jaxmx.kernels.cpu.floats import PanelFloats
-from jaxmx.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, dispatch, prefetch
-from jaxmx.kernels.cpu.machine import Machine
-from jaxmx.kernels.launch import Launcher, Named
-from jaxmx.kernels.problems import Matmul
+from jaxmx.kernels.cpu import operands
+from jaxmx.kernels.cpu.arithmetic import integers
+from jaxmx.kernels.cpu.arithmetic.floats import PanelFloats
+from jaxmx.kernels.cpu.arithmetic.interface import PanelArithmetic
+from jaxmx.kernels.cpu.decoders import GROUP
+from jaxmx.kernels.cpu.isa import InstructionSet
+from jaxmx.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, launch, prefetch
+from jaxmx.kernels.cpu.transposed import LEAST_PIECE, Lines, with_edge
+from jaxmx.kernels.launch import Array, Parts, Schedule
+from jaxmx.kernels.problems import Matmul, Tensor
 
 # Each block of this many rows of `a` decodes `b` again.
 BLOCK_ROWS = 512
 LEAST_PRODUCTS = 1 << 21
 
 
+def applies(problem: Matmul, isa: InstructionSet) -> bool:
+    return True
+
+
+def cost(problem: Matmul, isa: InstructionSet) -> float:
+    """The decode, a transposition and a store."""
+    return 8
+
+
 def multiply(
-    launcher: Launcher,
-    problem: Matmul,
-    machine: Machine,
-    arithmetic: PanelArithmetic,
-    a: Sequence[Named],
-    b: Sequence[Named],
-) -> Named:
-    vectors = min(arithmetic.tile_vectors, ceil_div(problem.n, machine.lanes))
+    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+) -> Array:
+    arithmetic: PanelArithmetic
+    if integers.applies(problem, isa):
+        arithmetic = integers.PanelIntegers(problem, isa)
+    else:
+        arithmetic = PanelFloats(problem, isa)
+    vectors = min(arithmetic.tile_vectors, ceil_div(problem.n, isa.lanes))
+    if problem.b.format and problem.b.transposed:
+        vectors = ceil_div(vectors * isa.lanes, GROUP) * GROUP // isa.lanes
     # A narrow panel leaves registers for more rows. Tiles of equal height waste the least.
     most_rows = min(arithmetic.tile_rows * arithmetic.tile_vectors // vectors, 12)
     rows = ceil_div(problem.m, ceil_div(problem.m, most_rows))
     if problem.a.transposed:
         assert isinstance(arithmetic, PanelFloats)
-        records = lines.prepare_lines(launcher, problem, arithmetic, a[0], rows)
+        records = _prepare_lines(schedule, problem, isa, arithmetic, a, rows)
     else:
-        records = operands.prepare_rows(launcher, problem, arithmetic, a, rows)
-    with dispatch(launcher, "panel", [records, *a[2:], *b], problem.results) as kernel:
-        _Panels(kernel, problem, machine.lanes, arithmetic, vectors, rows).emit()
+        records = operands.prepare_rows(schedule, problem, arithmetic, a, rows)
+    with launch(schedule, "panel") as kernel:
+        _Panels(kernel, problem, isa, arithmetic, vectors, rows, records, a, b).emit()
+    return kernel.results[0]
+
+
+def _prepare_lines(
+    schedule: Schedule,
+    problem: Matmul,
+    isa: InstructionSet,
+    arithmetic: PanelFloats,
+    a: Parts[Array],
+    tile_rows: int,
+) -> Array:
+    """Launch the preparation of a transposed `a`, as `[batch, tiles, steps, record, rows]`."""
+    m, k, record = problem.m, problem.k, arithmetic.record
+    tiles, count = ceil_div(m, tile_rows), ceil_div(k, GROUP)
+    lanes = 1 << (tile_rows - 1).bit_length()
+    with launch(schedule, "prepare") as kernel:
+        lines = Lines(kernel, isa, problem.a, kernel.read_matrix(a), m)
+        records = kernel.output(Tensor((problem.batch, tiles, count, record, tile_rows), "i32"))
+        batch = kernel.workgroup(1, problem.batch)
+        least = max(8, operands.LEAST_ELEMENTS // k // tile_rows)
+        first_tile, stop = kernel.spread(0, tiles, least)
+
+        def copy(step: Value, length: int, tile: Value, present: int) -> None:
+            def line(element: int) -> Value:
+                if element >= length:
+                    return constant(0, "f32", lanes)
+                number = batch * k + step * GROUP + element
+                return lines.read(number, tile * tile_rows, present, lanes)
+
+            position = ((batch * tiles + tile) * count + step) * (record * tile_rows)
+            for place, elements in enumerate(arithmetic.order.reshape(record, -1).tolist()):
+                words = arithmetic.as_words(list(map(line, elements)))
+                records.store(words[:tile_rows], position + place * tile_rows)
+
+        for step, length in operands.steps(k, GROUP):
+            for tile in loop(first_tile, stop):
+                with_edge(tile * tile_rows, m, tile_rows, partial(copy, step, length, tile))
     return kernel.results[0]
 
 
@@ -56,23 +107,31 @@ class _Panels:
         self,
         kernel: Kernel,
         problem: Matmul,
-        lanes: int,
+        isa: InstructionSet,
         arithmetic: PanelArithmetic,
         vectors: int,
         rows: int,
+        records: Array,
+        a: Parts[Array],
+        b: Parts[Array],
     ) -> None:
         self.kernel, self.problem, self.arithmetic = kernel, problem, arithmetic
-        self.lanes, self.vectors, self.rows = lanes, vectors, rows
-        self.width = vectors * lanes
+        self.lanes, self.vectors, self.rows = isa.lanes, vectors, rows
+        self.width = vectors * isa.lanes
         self.steps = ceil_div(problem.k, arithmetic.step)
         self.tiles = ceil_div(problem.m, rows)
         self.step_words = arithmetic.depth * self.width
         chunks = ceil_div(self.steps, STACK_BYTES // (4 * self.step_words))
         self.chunk = ceil_div(self.steps, chunks)
         self.panel = kernel.stack("i32", self.chunk * self.step_words)
-        a_count = 2 if problem.a.format else 1
-        self.a, self.b = kernel.inputs[:a_count], kernel.inputs[a_count:]
-        self.read_columns = arithmetic.column_reader(kernel, self.b)
+        self.records, self.b = kernel.read(records), kernel.read_matrix(b)
+        self.a_factors = operands.factor_reader(kernel, problem.a, a)
+        self.b_factors = operands.factor_reader(kernel, problem.b, b)
+        self.y = kernel.output(*problem.results)
+        if problem.b.transposed:
+            self.lines = Lines(kernel, isa, problem.b, self.b, problem.n)
+        else:
+            self.read_columns = arithmetic.column_reader(kernel, self.b)
 
     def emit(self) -> None:
         m, n, k = self.problem.m, self.problem.n, self.problem.k
@@ -87,13 +146,16 @@ class _Panels:
         stop_tile = first_tile + self.block_tiles
         least = LEAST_PRODUCTS // (self.block_tiles * self.rows * self.width * k)
         if self.problem.b.transposed:
-            least = max(least, min(lines.LEAST_RUN // self.width, panels // 8))
+            least = max(least, min(LEAST_PIECE // self.width, panels // 8))
         first_panel, stop_panel = self.kernel.spread(0, panels, max(least, min(2, panels // 8)))
 
         for panel, first_step in self._in_memory_order(first_panel, stop_panel):
             column = panel * self.width
             count = minimum(self.steps - first_step, self.chunk)
-            self._fill(column, first_step)
+            if self.problem.b.transposed:
+                self._fill_from_lines(column, first_step, count)
+            else:
+                self._fill(column, first_step)
             for tile in loop(first_tile, minimum(stop_tile, m // self.rows)):
                 self._multiply_tile(tile, tile - first_tile, self.rows, column, first_step, count)
             if m % self.rows:
@@ -129,27 +191,30 @@ class _Panels:
     def _fill_step(
         self, first: Value, vector: Value, step: Value, first_step: Value, length: int
     ) -> None:
-        n, k, arithmetic = self.problem.n, self.problem.k, self.arithmetic
         position = (step - first_step) * self.step_words + vector * self.lanes
+        origin, n = self.batch * self.problem.n, self.problem.n
+        columns = self.read_columns(origin + first, origin + (n - 1), step, length)
+        for place, words in enumerate(columns):
+            self.panel.store(words, position + place * self.width)
 
-        def store(columns: Sequence[Value]) -> None:
-            for place, words in enumerate(columns):
-                self.panel.store(words, position + place * self.width)
+    def _fill_from_lines(self, column: Value, first_step: Value, count: Value) -> None:
+        arithmetic, k = self.arithmetic, self.problem.k
+        assert isinstance(arithmetic, PanelFloats)
+        in_word = GROUP // arithmetic.record
 
-        def copy_lines(present: int) -> None:
-            assert isinstance(arithmetic, PanelFloats)
-            start = (self.batch * k + step * arithmetic.step) * n + first
-            store(
-                arithmetic.from_lines(
-                    lines.line_reader(self.b[0], start, n, length, present, self.lanes)
-                )
-            )
+        def line(present: int, number: Value) -> Value:
+            if k % GROUP == 0:
+                return self.lines.read(self.batch * k + number, column, present, self.width)
+            stored = self.batch * k + minimum(number, k - 1)
+            return where(number < k, self.lines.read(stored, column, present, self.width), 0)
 
-        if self.problem.b.transposed:
-            lines.with_edge(first, n, self.lanes, copy_lines)
-        else:
-            origin = self.batch * n
-            store(self.read_columns(origin + first, origin + (n - 1), step, length))
+        def copy(present: int) -> None:
+            for word in loop(0, count * arithmetic.record):
+                first = first_step * GROUP + word * in_word
+                words = arithmetic.as_words([line(present, first + i) for i in range(in_word)])
+                self.panel.store(words, word * self.width)
+
+        with_edge(column, self.problem.n, self.width, copy)
 
     def _multiply_tile(
         self, tile: Value, turn: Value, rows: int, column: Value, first_step: Value, count: Value
@@ -168,7 +233,7 @@ class _Panels:
 
             def word(row: int, place: Any) -> Value:
                 position = origin + place * word_stride + row * row_stride
-                return self.a[0].load(position).broadcast(self.lanes)
+                return self.records.load(position).broadcast(self.lanes)
 
             self._prefetch(column, first_step + step, turn)
             return self.arithmetic.multiply(totals, rows, column_vectors, word)
@@ -182,10 +247,9 @@ class _Panels:
         following = column + self.width
         if self.problem.b.transposed:
             portion = ceil_div(length, self.block_tiles)
-            start = (self.batch * k + step * length + turn * portion) * n + following
+            first = self.batch * k + step * length + turn * portion
             for line in range(portion):
-                for offset in range(0, self.width, operands.line_elements(self.b[0])):
-                    prefetch(self.b[0], start + (line * n + offset))
+                self.lines.prefetch(first + line, following, self.width)
             return
         for buffer, size in zip(self.b, operands.row_sizes(self.problem.b, k), strict=False):
             per_step = ceil_div(self.width * size, self.steps)
@@ -197,18 +261,18 @@ class _Panels:
     def _add_to_result(
         self, totals: list[Value], tile: Value, column: Value, first_step: Value
     ) -> None:
-        problem, (y,) = self.problem, self.kernel.outputs
+        problem, y = self.problem, self.y
         is_last = first_step + self.chunk >= self.steps
         for vector in range(self.vectors):
             first = column + vector * self.lanes
             mask = first_lanes(problem.n - first, self.lanes) if problem.n % self.width else None
             b_row = self.batch * problem.n + first
-            b_factors = operands.factors(problem.b, self.b, b_row, self.lanes, mask)
+            b_factors = self.b_factors(b_row, self.lanes, mask)
             for row, total in enumerate(totals[vector :: self.vectors]):
                 a_row = self.batch * problem.m + tile * self.rows + row
                 position = a_row * problem.n + first
                 if self.chunk < self.steps:
                     total += where(first_step > 0, y.load(position, self.lanes, mask), 0)
-                for factor in (*operands.factors(problem.a, self.a, a_row), *b_factors):
+                for factor in (*self.a_factors(a_row), *b_factors):
                     total *= where(is_last, factor, 1)
                 y.store(total, position, mask)

@@ -1,7 +1,8 @@
 """Floating-point arithmetic: f32 multiply-adds, or bf16 pair products where the CPU has them."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxmx.kernels.builder import (
     Buffer,
@@ -11,12 +12,12 @@ from jaxmx.kernels.builder import (
     fold,
     minimum,
 )
-from jaxmx.kernels.cpu import machine as x86
-from jaxmx.kernels.cpu.arithmetic import Column, Prepare, ReadColumns, ReadRow, Word
+from jaxmx.kernels.cpu.arithmetic.interface import Column, Prepare, ReadColumns, ReadRow, Word
 from jaxmx.kernels.cpu.decoders import GROUP, BlockDecoder, Decoder, choose_decoder
+from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel
-from jaxmx.kernels.cpu.machine import Machine
 from jaxmx.kernels.cpu.shuffles import transposed
+from jaxmx.kernels.launch import Parts
 from jaxmx.kernels.problems import Matmul
 
 UNROLL = 4
@@ -34,16 +35,16 @@ def pair(low: Value, high: Value) -> Value:
 class _Floats:
     step = GROUP
 
-    def __init__(self, problem: Matmul, machine: Machine, *, paired: bool) -> None:
-        self.problem, self.machine, self.paired = problem, machine, paired
-        self.decoder = choose_decoder(machine, problem.b)
+    def __init__(self, problem: Matmul, isa: InstructionSet, *, paired: bool) -> None:
+        self.problem, self.isa, self.paired = problem, isa, paired
+        self.decoder = choose_decoder(isa, problem.b)
         self.order = self.decoder.order(problem.b)  # of a record's values
         self.record = GROUP // 2 if paired else GROUP
 
-    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+    def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         operand = self.problem.a
-        in_order = BlockDecoder if operand.format else choose_decoder(self.machine, operand)
-        decoder = in_order(kernel, self.machine, operand, a, self.problem.k)
+        in_order = BlockDecoder if operand.format else choose_decoder(self.isa, operand)
+        decoder = in_order(kernel, self.isa, operand, a, self.problem.k)
 
         def prepare(row: Value, group: Value, length: int) -> list[Value]:
             values = decoder.decode(row, group, length)
@@ -56,29 +57,29 @@ class _Floats:
 
         return prepare
 
-    def _b_decoder(self, kernel: Kernel, b: Sequence[Buffer]) -> Decoder:
-        return self.decoder(kernel, self.machine, self.problem.b, b, self.problem.k)
+    def _b_decoder(self, kernel: Kernel, b: Parts[Buffer]) -> Decoder:
+        return self.decoder(kernel, self.isa, self.problem.b, b, self.problem.k)
 
     def _add_products(self, total: Value, a: Value, b: Value) -> Value:
         if self.paired:
-            return x86.add_bf16_products(total, a, b)
+            return self.isa.add_bf16_products(total, a, b)
         return fma(a.view("f32"), b.view("f32"), total)
 
 
 class _RowFloats(_Floats):
     """Decodes a row of `b` to vectors of words, each an f32 or a pair of bf16."""
 
-    def __init__(self, problem: Matmul, machine: Machine, *, paired: bool) -> None:
-        super().__init__(problem, machine, paired=paired)
+    def __init__(self, problem: Matmul, isa: InstructionSet, *, paired: bool) -> None:
+        super().__init__(problem, isa, paired=paired)
         if self.decoder.gives_bf16 != paired:
-            shape = (-1, 2, machine.lanes) if paired else (-1, machine.lanes, 2)
+            shape = (-1, 2, isa.lanes) if paired else (-1, isa.lanes, 2)
             self.order = self.order.reshape(shape).swapaxes(1, 2).ravel()
 
-    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+    def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow:
         decoder = self._b_decoder(kernel, b)
 
         def read(row: Value, group: Value, length: int) -> list[Value]:
-            vectors = decoder.decode(row, group, length).view("i32").split(self.machine.lanes)
+            vectors = decoder.decode(row, group, length).view("i32").split(self.isa.lanes)
             if decoder.gives_bf16 == self.paired:
                 return vectors
             if self.paired:
@@ -91,22 +92,22 @@ class _RowFloats(_Floats):
 class StreamingFloats(_RowFloats):
     lift = 0
 
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        gives_bf16 = choose_decoder(machine, problem.b).gives_bf16
-        super().__init__(problem, machine, paired=gives_bf16 and machine.has("avx512bf16"))
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
+        gives_bf16 = choose_decoder(isa, problem.b).gives_bf16
+        super().__init__(problem, isa, paired=gives_bf16 and isa.has_bf16_dots)
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
-        lanes = self.machine.lanes
+        lanes = self.isa.lanes
         for place, vector in enumerate(weights):
             total = self._add_products(total, vector, records.load(position + place * lanes, lanes))
         return total
 
 
 class _TileFloats(_Floats):
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine, paired=machine.has("avx512bf16"))
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
+        super().__init__(problem, isa, paired=isa.has_bf16_dots)
         # Sums take three quarters of the registers, and operands the rest.
-        self.tile_vectors = machine.registers // 8
+        self.tile_vectors = isa.registers // 8
         self.tile_rows = 6
 
     def multiply(
@@ -133,14 +134,16 @@ class BroadcastFloats(_TileFloats, _RowFloats):
 
 
 class PanelFloats(_TileFloats):
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine)
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
+        super().__init__(problem, isa)
         self.depth = self.record
-        if not self.decoder.gives_bf16 and not problem.b.transposed:
-            self.order = self.order.reshape(-1, 2, machine.lanes).swapaxes(1, 2).ravel()
+        if problem.b.transposed:
+            self.order = np.arange(GROUP)
+        elif not self.decoder.gives_bf16:
+            self.order = self.order.reshape(-1, 2, isa.lanes).swapaxes(1, 2).ravel()
 
-    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns:
-        decoder, lanes = self._b_decoder(kernel, b), self.machine.lanes
+    def column_reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadColumns:
+        decoder, lanes = self._b_decoder(kernel, b), self.isa.lanes
 
         def read_pairs(row: Value, group: Value, length: int) -> Value:
             values = decoder.decode(row, group, length)
@@ -158,7 +161,6 @@ class PanelFloats(_TileFloats):
 
         return read
 
-    def from_lines(self, line: Callable[[int], Value]) -> list[Value]:
-        """A step of an operand that is stored transposed. `line(i)` gives element i of each row."""
-        lines = [line(int(element)).view("i32") for element in self.order]
-        return list(map(pair, lines[::2], lines[1::2])) if self.paired else lines
+    def as_words(self, elements: list[Value]) -> Value:
+        """One word of each row, from the one or two vectors of elements that go into it."""
+        return pair(*elements) if self.paired else elements[0].view("i32")

@@ -1,4 +1,4 @@
-"""The chunked matmul that plain jax.jit uses on the CPU."""
+"""The chunked matmul that plain jax.jit uses on the CPU where it runs no kernel."""
 
 import itertools
 import operator
@@ -29,6 +29,11 @@ def unbatched(function):
         return [y[None] for y in products]
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def no_kernels(monkeypatch):
+    monkeypatch.setenv("JAXMX_XLA_KERNELS", "0")
 
 
 @pytest.fixture(params=["f32", "bf16"])

@@ -1,7 +1,7 @@
 """The integer arithmetic, for mxint8 against mxfp4 or mxint8. Each block's sum is exact.
 
-x86 multiplies unsigned bytes by signed ones, so the weights get an offset that makes them
-unsigned, and each sum starts from a correction that takes it out again.
+The instructions multiply unsigned bytes by signed ones, so the weights get an offset that makes
+them unsigned, and each sum starts from a correction that takes it out again.
 """
 
 import math
@@ -22,13 +22,13 @@ from jaxmx.kernels.builder import (
     minimum,
     where,
 )
-from jaxmx.kernels.cpu import machine as x86
-from jaxmx.kernels.cpu.arithmetic import Column, Prepare, ReadColumns, ReadRow, Word
+from jaxmx.kernels.cpu.arithmetic.interface import Column, Prepare, ReadColumns, ReadRow, Word
+from jaxmx.kernels.cpu.arithmetic.lifted import SCALE_LIFT
 from jaxmx.kernels.cpu.decoders import element_values
+from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, ceil_div
-from jaxmx.kernels.cpu.lifted import SCALE_LIFT
-from jaxmx.kernels.cpu.machine import Machine
 from jaxmx.kernels.cpu.shuffles import transposed, zero_padded
+from jaxmx.kernels.launch import Parts
 from jaxmx.kernels.problems import Matmul
 
 BLOCK = 32
@@ -38,21 +38,21 @@ UNROLL = 2  # With more, LLVM hoists every broadcast and spills registers.
 _Words = Callable[[Any], Iterable[Value]]
 
 
-def applies(problem: Matmul, machine: Machine) -> bool:
+def applies(problem: Matmul, isa: InstructionSet) -> bool:
     kinds_fit = problem.a.kind == "mxint8" and problem.b.kind in ("mxfp4", "mxint8")
-    return kinds_fit and machine.has("avx2")
+    return kinds_fit and isa.has_pair_products
 
 
-def suits_broadcasting(problem: Matmul, machine: Machine) -> bool:
-    """Without VNNI, or with many lanes left empty, a panel is faster."""
-    lanes = ceil_div(problem.m, machine.lanes) * machine.lanes
-    return machine.has("avx512vnni") and 4 * problem.m >= 3 * lanes
+def suits_broadcasting(problem: Matmul, isa: InstructionSet) -> bool:
+    """Without byte dot products, or with many lanes left empty, a panel is faster."""
+    lanes = ceil_div(problem.m, isa.lanes) * isa.lanes
+    return isa.has_byte_dots and 4 * problem.m >= 3 * lanes
 
 
 class _Integers:
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
         assert problem.a.format and problem.b.format
-        self.problem, self.machine, self.format = problem, machine, problem.b.format
+        self.problem, self.isa, self.format = problem, isa, problem.b.format
         self.blocks = self.format.blocks(problem.k)
         self.is_fp4 = self.format.element.bits == 4
         fraction_bits = self.format.element.mantissa_bits
@@ -66,7 +66,8 @@ class _Integers:
         values = (element_values(self.format) * 2 + self.offset).astype(int)
         table = constant(np.tile(values, len(packed) // 4), "i8")
         nibbles = (packed, packed.shift_right_unsigned(4))
-        return [x86.look_up_bytes(table, (n & 0x0F0F0F0F).view("i8")).view("i32") for n in nibbles]
+        indices = [(n & 0x0F0F0F0F).view("i8") for n in nibbles]
+        return [self.isa.look_up_bytes(table, picks).view("i32") for picks in indices]
 
     def _correction(self, codes: Value) -> Value:
         """For each i32 lane of activations, minus the offset times the sum of its bytes."""
@@ -76,47 +77,47 @@ class _Integers:
     def _add_products(self, sums: Value, weights: Sequence[Value], codes: Sequence[Value]) -> Value:
         """Add the byte products of at most four pairs of vectors to each i32 lane."""
         pairs = list(zip(weights, codes, strict=True))
-        if self.machine.has("avx512vnni"):
+        if self.isa.has_byte_dots:
             for unsigned, signed in pairs:
-                sums = x86.add_byte_products(sums, unsigned, signed)
+                sums = self.isa.add_byte_products(sums, unsigned, signed)
         elif self.is_fp4:
             # Eight products of at most 24 × 128 fit in 16 bits.
-            words = [x86.byte_pair_products(w.view("i8"), x.view("i8")) for w, x in pairs]
+            words = [self.isa.byte_pair_products(w.view("i8"), x.view("i8")) for w, x in pairs]
             ones = constant(1, "i16", len(words[0]))
-            sums += x86.word_pair_products(sum(words[1:], words[0]), ones)
+            sums += self.isa.word_pair_products(sum(words[1:], words[0]), ones)
         else:
             for unsigned, signed in pairs:
                 w, x = unsigned.view("i16"), signed.view("i16")
-                sums += x86.word_pair_products(w & 0xFF, (x << 8) >> 8)
-                sums += x86.word_pair_products(w.shift_right_unsigned(8), x >> 8)
+                sums += self.isa.word_pair_products(w & 0xFF, (x << 8) >> 8)
+                sums += self.isa.word_pair_products(w.shift_right_unsigned(8), x >> 8)
         return sums
 
 
 class StreamingIntegers(_Integers):
     """Each 128 bits of a register work on one block: first its low half, then its high half."""
 
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine)
-        self.step_blocks = machine.lanes // 4
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
+        super().__init__(problem, isa)
+        self.step_blocks = isa.lanes // 4
         self.step = self.step_blocks * BLOCK
-        self.record = 4 * machine.lanes
+        self.record = 4 * isa.lanes
         self.lift = codec.VALUE_LIFT + 2 * SCALE_LIFT - self.unit
 
     def _load(
-        self, buffers: Sequence[Buffer], block_bytes: int, row: Value, step: Value, length: int
+        self, buffers: Parts[Buffer], block_bytes: int, row: Value, step: Value, length: int
     ) -> tuple[list[Value], Value]:
         """A step's codes, a vector for each 16 bytes of a block, and each lane's scale."""
         first, count = row * self.blocks + step * self.step_blocks, ceil_div(length, BLOCK)
-        codes = buffers[0].load(first * block_bytes, count * block_bytes)
+        codes = buffers.values.load(first * block_bytes, count * block_bytes)
         words = zero_padded(codes, self.step_blocks * block_bytes).view("i32")
         picks = np.arange(len(words)).reshape(self.step_blocks, -1, 4).swapaxes(0, 1)
-        scales = zero_padded(buffers[1].load(first, count), self.step_blocks)
-        scales = scales.shuffle(np.arange(self.machine.lanes) // 4).to("i32", unsigned=True)
+        scales = zero_padded(buffers.scales.load(first, count), self.step_blocks)
+        scales = scales.shuffle(np.arange(self.isa.lanes) // 4).to("i32", unsigned=True)
         # The largest scale and NaN both become infinity, which sends the sum to the slow path.
         scales = (minimum(scales + SCALE_LIFT, 255) << 23).view("f32")
         return [words.shuffle(half.ravel()) for half in picks], scales
 
-    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+    def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         def prepare(row: Value, step: Value, length: int) -> list[Value]:
             (low, high), scales = self._load(a, BLOCK, row, step, length)
             correction = self._correction(low) + self._correction(high)
@@ -124,7 +125,7 @@ class StreamingIntegers(_Integers):
 
         return prepare
 
-    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+    def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow:
         def read(row: Value, step: Value, length: int) -> tuple[list[Value], Value]:
             packed, scales = self._load(b, self.format.block_bytes, row, step, length)
             return [w for part in packed for w in self._unsigned(part)], scales
@@ -132,7 +133,7 @@ class StreamingIntegers(_Integers):
         return read
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
-        lanes = self.machine.lanes
+        lanes = self.isa.lanes
         low, high, correction, scale = (
             records.load(position + start, lanes) for start in range(0, self.record, lanes)
         )
@@ -146,19 +147,19 @@ class _TileIntegers(_Integers):
     step = BLOCK
     tile_vectors = 2
 
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine)
-        self.tile_rows = 6 if machine.registers > 16 else 4
-        self.scale_words = 1 if machine.has("avx512f") else 2
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
+        super().__init__(problem, isa)
+        self.tile_rows = 6 if isa.registers > 16 else 4
+        self.scale_words = 1 if isa.has_exponent_scaling else 2
         self.record, self.depth = 9 + self.scale_words, 8 + self.scale_words
         # Half a block's products with mxfp4 sum to at most 16 × 12 × 128, which fits in 16 bits.
-        self.in_halves = self.is_fp4 and not machine.has("avx512vnni")
+        self.in_halves = self.is_fp4 and not isa.has_byte_dots
 
-    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+    def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         def prepare(row: Value, block: Value, length: int) -> list[Value]:
             number = row * self.blocks + block
-            codes = a[0].load(number * BLOCK, BLOCK).view("i32")
-            scale = self._scale(a[1].load(number).to("i32", unsigned=True), self.unit)
+            codes = a.values.load(number * BLOCK, BLOCK).view("i32")
+            scale = self._scale(a.scales.load(number).to("i32", unsigned=True), self.unit)
             if not self.in_halves:
                 return [codes, *scale, self._correction(codes).reduce("add")]
             low, high = (self._correction(codes & mask).reduce("add") for mask in (0xFFFF, ~0xFFFF))
@@ -180,7 +181,7 @@ class _TileIntegers(_Integers):
         if not self.in_halves:
             return self._add_products(sums, [weights], [codes])
         # These wrap on the way, and the correction brings them back.
-        products = x86.byte_pair_products(weights.view("i8"), codes.view("i8"))
+        products = self.isa.byte_pair_products(weights.view("i8"), codes.view("i8"))
         return (sums.view("i16") + products).view("i32")
 
     def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
@@ -192,10 +193,10 @@ class _TileIntegers(_Integers):
 
     def _add_scaled(self, total: Value, sums: Value, a: Any, b: Any) -> Value:
         if self.in_halves:
-            sums = x86.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
+            sums = self.isa.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
         a, b = ([part.view("f32") for part in scale] for scale in (a, b))
         if self.scale_words == 1:
-            return total + x86.times_power_of_two(sums.to("f32"), a[0] + b[0])
+            return total + self.isa.times_power_of_two(sums.to("f32"), a[0] + b[0])
         return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)
 
 
@@ -204,27 +205,27 @@ class BroadcastIntegers(_TileIntegers):
 
     runs: tuple[int, ...] = (1,)
 
-    def __init__(self, problem: Matmul, machine: Machine) -> None:
-        super().__init__(problem, machine)
-        self.step_blocks = math.gcd(self.blocks, machine.lanes // 4)
+    def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
+        super().__init__(problem, isa)
+        self.step_blocks = math.gcd(self.blocks, isa.lanes // 4)
         self.step, self.record = self.step_blocks * BLOCK, self.step_blocks * self.record
 
-    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+    def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         prepare, count = super().preparer(kernel, a), self.step_blocks
         return lambda row, step, length: [
             part for block in range(count) for part in prepare(row, step * count + block, BLOCK)
         ]
 
-    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow:
+    def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow:
         size, count = self.format.block_bytes, self.step_blocks
 
         def read(row: Value, step: Value, length: int) -> list[Value]:
             first = row * self.blocks + step * count
-            packed = b[0].load(first * size, count * size).view("i32")
+            packed = b.values.load(first * size, count * size).view("i32")
             parts = self._unsigned(zero_padded(packed, max(len(packed), 8)))
             starts = np.arange(len(parts))[:, None] * len(parts[0])
             picks = starts + np.arange(len(packed)).reshape(count, 1, -1)
-            scales = b[1].load(first, count).to("i32", unsigned=True)
+            scales = b.scales.load(first, count).to("i32", unsigned=True)
             return [concatenate(parts).shuffle(picks.ravel()), *self._scale(scales)]
 
         return read
@@ -247,16 +248,18 @@ class BroadcastIntegers(_TileIntegers):
 
 
 class PanelIntegers(_TileIntegers):
-    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns:
-        lanes, size = self.machine.lanes, self.format.block_bytes
+    def column_reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadColumns:
+        lanes, size = self.isa.lanes, self.format.block_bytes
 
         def read(first: Value, last: Value, block: Value, length: int) -> list[Value]:
             is_ragged = self.problem.n % lanes
             rows = [minimum(first + i, last) if is_ragged else first + i for i in range(lanes)]
             numbers = [row * self.blocks + block for row in rows]
-            packed = transposed([b[0].load(number * size, size).view("i32") for number in numbers])
+            packed = transposed(
+                [b.values.load(number * size, size).view("i32") for number in numbers]
+            )
             halves = zip(*map(self._unsigned, packed), strict=True)
-            scales = concatenate([b[1].load(number, 1) for number in numbers])
+            scales = concatenate([b.scales.load(number, 1) for number in numbers])
             scale = self._scale(scales.to("i32", unsigned=True))
             return [*(vector for half in halves for vector in half), *scale]
 

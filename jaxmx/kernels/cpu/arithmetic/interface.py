@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from jaxmx.kernels.builder import Buffer, Value
 from jaxmx.kernels.cpu.kernel import Kernel
+from jaxmx.kernels.launch import Parts
 
 # Each takes a row, a step, and how many of that step's elements exist.
 Prepare = Callable[[Value, Value, int], Sequence[Value]]
@@ -25,7 +26,7 @@ class Arithmetic(Protocol):
     step: int  # elements
     record: int  # words
 
-    def preparer(self, kernel: Kernel, a: Sequence[Buffer]) -> Prepare:
+    def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         """A function that gives a record's words, as a few vectors."""
         ...
 
@@ -35,7 +36,7 @@ class StreamingArithmetic(Arithmetic, Protocol):
 
     lift: int  # unless 0, the sums are 2**lift times too large and may overflow: see `lifted`
 
-    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow: ...
+    def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow: ...
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value: ...
 
@@ -47,7 +48,7 @@ class BroadcastArithmetic(Arithmetic, Protocol):
     tile_vectors: int
     tile_rows: int
 
-    def reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadRow: ...
+    def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow: ...
 
     def multiply(
         self, totals: list[Value], rows: int, column: Column, word: Word, run: int
@@ -63,7 +64,7 @@ class PanelArithmetic(Arithmetic, Protocol):
     tile_vectors: int
     tile_rows: int
 
-    def column_reader(self, kernel: Kernel, b: Sequence[Buffer]) -> ReadColumns: ...
+    def column_reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadColumns: ...
 
     def multiply(self, totals: list[Value], rows: int, column: Column, word: Word) -> list[Value]:
         """Add one step to a tile's totals. The columns are of `b`, and the words of `a`."""

@@ -1,0 +1,118 @@
+"""Launches as IREE's executables: dispatched from a module, or as a library that stands alone."""
+
+from collections.abc import Sequence
+
+from jaxmx.kernels.launch import Launch
+
+# IREE's threads claim this many workgroups at a time from a grid of at least twice as many.
+CLAIMED_TOGETHER = 8
+
+_CPU_DISPATCH = """stream.executable private @{name} {{
+stream.executable.export public @{name} workgroups() -> (index, index, index) {{
+  %x = arith.constant {x} : index
+  %y = arith.constant {y} : index
+  %z = arith.constant 1 : index
+  stream.return %x, %y, %z : index, index, index
+}}
+builtin.module {{
+{tables}
+func.func @{name}({arguments}) {{
+%start = arith.constant 0 : index
+%spacing = arith.constant {spacing} : index
+%place = stream.dispatch.workgroup.id[0] : index
+%workgroup0 = arith.divui %place, %spacing : index
+%workgroup1 = stream.dispatch.workgroup.id[1] : index
+%real_place = arith.muli %workgroup0, %spacing : index
+%is_real = arith.cmpi eq, %place, %real_place : index
+scf.if %is_real {{
+{bindings}
+{body}
+}}
+return
+}}
+}}
+}}"""
+
+_CUDA_DISPATCH = """hal.executable.source private @{name} {{
+hal.executable.export public @{name} ordinal(0) layout({layout})
+    count(%device: !hal.device) -> (index, index, index) {{
+  %blocks = arith.constant {blocks} : index
+  %one = arith.constant 1 : index
+  hal.return %blocks, %one, %one : index, index, index
+}}
+builtin.module {{
+func.func @{name}() attributes {{translation_info = #iree_codegen.translation_info<
+    pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1] subgroup_size = 32>}} {{
+{body}
+return
+}}
+}}
+}}"""
+
+
+def cpu_dispatch(launch: Launch) -> str:
+    x, y = launch.grid
+    # With empty workgroups in between, a claim holds one real one, and a late thread gets less.
+    spacing = CLAIMED_TOGETHER if x * y >= 2 * CLAIMED_TOGETHER else 1
+    memrefs = [binding.memref for binding in (*launch.inputs, *launch.outputs)]
+    return _CPU_DISPATCH.format(
+        name=launch.name,
+        x=x * spacing,
+        y=y,
+        spacing=spacing,
+        tables=launch.tables,
+        arguments=", ".join(f"{memref.name}_binding: !stream.binding" for memref in memrefs),
+        bindings="\n".join(
+            f"{memref.name} = stream.binding.subspan {memref.name}_binding[%start] "
+            f": !stream.binding -> {memref.type}"
+            for memref in memrefs
+        ),
+        body=launch.body,
+    )
+
+
+def cuda_dispatch(launch: Launch) -> str:
+    """IREE only lowers this: the body is already the code of one thread."""
+    return _CUDA_DISPATCH.format(
+        name=launch.name,
+        layout=_layout(launch),
+        blocks=launch.grid[0],
+        threads=launch.threads,
+        body=_body_with_stated_bindings(launch),
+    )
+
+
+def cpu_library(launches: Sequence[Launch]) -> str:
+    """One executable, whose exports are the launches in order. Their names must differ."""
+    return "\n".join(
+        [
+            "hal.executable.source public @kernels {",
+            *(
+                f"hal.executable.export public @{x.name} ordinal({number}) layout({_layout(x)})"
+                for number, x in enumerate(launches)
+            ),
+            "builtin.module {",
+            *(
+                f"{x.tables}\nfunc.func @{x.name}() {{\n{_body_with_stated_bindings(x)}\nreturn\n}}"
+                for x in launches
+            ),
+            "}\n}",
+        ]
+    )
+
+
+def _layout(launch: Launch) -> str:
+    inputs = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
+    outputs = ["#hal.pipeline.binding<storage_buffer>"] * len(launch.outputs)
+    return f"#hal.pipeline.layout<bindings = [{', '.join(inputs + outputs)}]>"
+
+
+def _body_with_stated_bindings(launch: Launch) -> str:
+    """With a stated layout, IREE neither reorders the bindings nor merges them."""
+    subspan = f"hal.interface.binding.subspan layout({_layout(launch)})"
+    bindings = (
+        f"{memref.name} = {subspan} binding({number}) : {memref.type}"
+        for number, (_, memref) in enumerate((*launch.inputs, *launch.outputs))
+    )
+    places = (f"%workgroup{axis} = hal.interface.workgroup.id[{axis}] : index" for axis in (0, 1))
+    return "\n".join([*bindings, *places, launch.body])

@@ -1,0 +1,1 @@
+"""How products are summed: in floating point, or in integers. `interface.py` has the seam."""

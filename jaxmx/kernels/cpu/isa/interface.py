@@ -1,0 +1,55 @@
+"""What a CPU's vector unit offers beyond portable MLIR."""
+
+from dataclasses import dataclass
+
+from jaxmx.kernels.builder import Value
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """A kernel calls an operation only where the flag that its docstring names is set."""
+
+    lanes: int  # f32 values in a register
+    registers: int
+    widens_f16: bool = False  # in hardware, subnormals included
+    has_byte_tables: bool = False
+    has_wide_byte_tables: bool = False
+    has_word_tables: bool = False
+    has_exponent_scaling: bool = False
+    has_pair_products: bool = False
+    has_byte_dots: bool = False
+    has_bf16_dots: bool = False
+    # They then lose to f32 multiply-adds, unless sparing each weight's widening makes up for it.
+    bf16_dots_are_slow: bool = False
+
+    def look_up_bytes(self, table: Value, indices: Value) -> Value:
+        """Each byte picks from the 16 table bytes of its own 128 bits. `has_byte_tables`."""
+        raise NotImplementedError
+
+    def look_up_among_128(self, tables: list[Value], indices: Value) -> Value:
+        """Each of 64 bytes picks by its low 7 bits from two tables. `has_wide_byte_tables`."""
+        raise NotImplementedError
+
+    def look_up_words(self, tables: list[Value], indices: Value) -> Value:
+        """Each of 32 i16 picks from one or two tables of 32, by its low bits. `has_word_tables`."""
+        raise NotImplementedError
+
+    def times_power_of_two(self, values: Value, exponents: Value) -> Value:
+        """values × 2**exponents, which are floats of any size, or NaN. `has_exponent_scaling`."""
+        raise NotImplementedError
+
+    def byte_pair_products(self, unsigned: Value, signed: Value) -> Value:
+        """The i16 sums of neighbouring bytes' products, saturated. `has_pair_products`."""
+        raise NotImplementedError
+
+    def word_pair_products(self, a: Value, b: Value) -> Value:
+        """The i32 sums of neighbouring i16's products. `has_pair_products`."""
+        raise NotImplementedError
+
+    def add_byte_products(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        """Add to each i32 lane the products of that lane's four bytes. `has_byte_dots`."""
+        raise NotImplementedError
+
+    def add_bf16_products(self, total: Value, a: Value, b: Value) -> Value:
+        """Add to each f32 lane the products of the two bf16 in that lane. `has_bf16_dots`."""
+        raise NotImplementedError

@@ -1,0 +1,61 @@
+"""The ways to multiply, and the choice among them.
+
+Each file has `applies`, `cost` and `multiply`. A cost is roughly the vector instructions that a
+register of `b` takes besides its products, which are the same in every strategy.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxmx.kernels.cpu.arithmetic import integers
+from jaxmx.kernels.cpu.isa import InstructionSet
+from jaxmx.kernels.cpu.strategies import broadcasting, lines, panel, streaming
+from jaxmx.kernels.launch import Array, Parts, Schedule
+from jaxmx.kernels.problems import Matmul
+
+# Up to here even slow bf16 dot products win, since they spare widening each weight.
+MOST_DECODE_BOUND_ROWS = 1
+
+
+class Strategy(NamedTuple):
+    name: str
+    applies: Callable[[Matmul, InstructionSet], bool]
+    cost: Callable[[Matmul, InstructionSet], float]
+    multiply: Callable[[Schedule, Matmul, InstructionSet, Parts[Array], Parts[Array]], Array]
+
+
+STRATEGIES = [
+    Strategy(module.__name__.rpartition(".")[2], module.applies, module.cost, module.multiply)
+    for module in (streaming, lines, broadcasting, panel)
+]
+
+
+def multiply(schedule: Schedule, problem: Matmul, isa: InstructionSet) -> Array:
+    if isa.bf16_dots_are_slow and min(problem.m, problem.n) > MOST_DECODE_BOUND_ROWS:
+        isa = dataclasses.replace(isa, has_bf16_dots=False)
+    a, b = schedule.matrix("a"), schedule.matrix("b")
+    if not _is_better_swapped(problem, isa):
+        return _cheapest(problem, isa).multiply(schedule, problem, isa, a, b)
+    swapped = _swapped(problem)
+    return schedule.swap_last_axes(_cheapest(swapped, isa).multiply(schedule, swapped, isa, b, a))
+
+
+def _cheapest(problem: Matmul, isa: InstructionSet) -> Strategy:
+    usable = (strategy for strategy in STRATEGIES if strategy.applies(problem, isa))
+    return min(usable, key=lambda strategy: strategy.cost(problem, isa))
+
+
+def _swapped(problem: Matmul) -> Matmul:
+    return dataclasses.replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a)
+
+
+def _is_better_swapped(problem: Matmul, isa: InstructionSet) -> bool:
+    """Kernels copy `a` and read `b` in place, so `a` should not be the much larger of the two."""
+    if bool(problem.a.format) != bool(problem.b.format):
+        return False
+    fits, fits_swapped = (integers.applies(p, isa) for p in (problem, _swapped(problem)))
+    if fits != fits_swapped:
+        return fits_swapped
+    is_large = problem.m * problem.k >= 1 << 20 and problem.k >= 2 * problem.n
+    return problem.m > problem.n and (problem.n <= streaming.MOST_ROWS or is_large)

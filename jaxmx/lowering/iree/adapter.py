@@ -1,0 +1,80 @@
+"""Kernels under IREE.
+
+A problem first becomes a custom call that names no target, which is what exports store. Once the
+target is known, `resolve.py` puts the function that `as_function` writes in that call's place.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxmx.compiler import executables
+from jaxmx.kernels import stored_calls
+from jaxmx.kernels.launch import Array, Launch, Schedule, Transpose
+from jaxmx.kernels.problems import Problem
+from jaxmx.lowering import calls, portable
+from jaxmx.targets import Target
+
+
+def choose_rule(equation: JaxprEqn) -> Callable[..., Any] | None:
+    """A custom call where there is a kernel and something for it to do; else plain StableHLO."""
+    is_empty = any(0 in getattr(operand.aval, "shape", ()) for operand in equation.invars)
+    return (not is_empty and _RULES.get(equation.primitive)) or portable.RULES.get(
+        equation.primitive
+    )
+
+
+def _store_call(problem: Problem, operands: Mapping[str, jax.Array]) -> Any:
+    target, settings = stored_calls.to_call(problem)
+    # IREE's importer cannot give a dispatch unsigned operands. A bitcast costs no copy.
+    arrays = [
+        lax.bitcast_convert_type(operands[name], calls.DTYPES[tensor.element]).reshape(tensor.shape)
+        for name, tensor in problem.operands.items()
+    ]
+    results = [jax.ShapeDtypeStruct(t.shape, calls.DTYPES[t.element]) for t in problem.results]
+    return jax.ffi.ffi_call(target, results)(*arrays, problem=settings)
+
+
+_RULES = {
+    primitive: functools.partial(rule, _store_call) for primitive, rule in calls.RULES.items()
+}
+
+
+def as_function(schedule: Schedule, target: Target) -> str:
+    """The MLIR of `func.func private @<schedule.name>`, and of the executables that it runs."""
+    wrap = executables.cuda_dispatch if target.is_cuda else executables.cpu_dispatch
+    arguments = ", ".join(f"%{x.name}: {x.tensor}" for x in schedule.operands.values())
+    results = schedule.results
+    return "\n".join(
+        [
+            *(wrap(step) for step in schedule.steps if isinstance(step, Launch)),
+            f"func.func private @{schedule.name}({arguments}) -> ({_types(results)}) {{",
+            *map(_operation, schedule.steps),
+            f"return {_names(results)} : {_types(results)}\n}}",
+        ]
+    )
+
+
+def _operation(step: Launch | Transpose) -> str:
+    if isinstance(step, Launch):
+        inputs, outputs = ([b.array for b in bindings] for bindings in (step.inputs, step.outputs))
+        call = f"flow.dispatch @{step.name}::@{step.name}({_names(inputs)})"
+        return f"{_names(outputs)} = {call} : ({_types(inputs)}) -> ({_types(outputs)})"
+    source, result = step
+    *outer, rows, columns = range(len(source.tensor.shape))
+    operation = f"transpose %{source.name}, dims = {[*outer, columns, rows]}"
+    if 1 in source.tensor.shape[-2:]:
+        operation = f"reshape %{source.name}"
+    return f"%{result.name} = stablehlo.{operation} : ({source.tensor}) -> {result.tensor}"
+
+
+def _names(arrays: Sequence[Array]) -> str:
+    return ", ".join(f"%{array.name}" for array in arrays)
+
+
+def _types(arrays: Sequence[Array]) -> str:
+    return ", ".join(str(array.tensor) for array in arrays)

@@ -1,0 +1,90 @@
+"""The CPU's lowering rules: a generated kernel wherever one can serve, or else portable code."""
+
+import functools
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxmx.errors import DeviceError, JaxmxValueError
+from jaxmx.lowering import calls, portable
+from jaxmx.lowering.xla import decoding_loop, ffi
+from jaxmx.primitives.dot_general import dot_general_p, split_operands
+from jaxmx.targets import check_runs_here, get_target
+
+# Below these, a kernel would save a few microseconds a call, and take half a second to compile.
+LEAST_PRODUCTS = 1 << 15
+LEAST_CONVERTED = 1 << 15
+
+
+def why_no_kernels() -> str | None:
+    """What keeps `jax.jit` from running any kernel in this process, if anything does."""
+    setting = os.environ.get("JAXMX_XLA_KERNELS") or "1"
+    if setting not in ("0", "1"):
+        raise JaxmxValueError(f"JAXMX_XLA_KERNELS must be 0 or 1, not {setting!r}")
+    if setting == "0":
+        return "JAXMX_XLA_KERNELS is 0"
+    if sys.platform != "linux":
+        return "XLA runs the kernels only on Linux"
+    if ffi.installed_version() != ffi.VERSION:
+        return "this jaxlib has a version of XLA's interface for custom calls that is new to jaxmx"
+    try:
+        check_runs_here(get_target("cpu"))
+    except DeviceError:
+        return "JAXMX_CPU names a CPU whose code this one cannot run"
+    return None
+
+
+def why_not_worth_a_kernel(primitive: Primitive, avals: Sequence[Any], **params: Any) -> str | None:
+    if not all(isinstance(size, int) for aval in avals for size in aval.shape):
+        return "its sizes are symbolic"
+    if primitive is dot_general_p:
+        lhs, rhs = params["lhs"], params["rhs"]
+        a, b = split_operands(avals, lhs)
+        shape = rhs.shape(b)
+        products = math.prod(lhs.shape(a)) * math.prod(shape[i] for i in rhs.free(len(shape)))
+        is_small = products < LEAST_PRODUCTS
+    else:
+        values = avals[0].size if "rule" in params else avals[1].size * params["format"].block
+        is_small = values < LEAST_CONVERTED
+    return "it is too small to gain" if is_small else None
+
+
+def _lower(primitive: Primitive, context: Any, *operands: Any, **params: Any) -> Any:
+    sharing = _sharing(context.module_context.axis_context)
+    is_portable = (
+        context.module_context.lowering_parameters.for_export
+        or sharing == "partly manual"
+        or why_not_worth_a_kernel(primitive, context.avals_in, **params)
+        or why_no_kernels()
+    )
+    if is_portable:
+        function = portable.RULES[primitive]
+        if primitive is dot_general_p:
+            function = decoding_loop.choose(context.avals_in, is_alone=sharing == "alone", **params)
+    else:
+        # These load llvmlite.
+        from jaxmx.lowering.xla import adapter, partitioning
+
+        if sharing == "automatic":
+            return partitioning.lower(primitive, context, operands, params)
+        function = functools.partial(calls.RULES[primitive], adapter.solve)
+    return portable.lowering_rule(function, primitive.multiple_results)(
+        context, *operands, **params
+    )
+
+
+def _sharing(axes: Any) -> str:
+    """Whether the operands are one device's alone, or XLA may yet shard them."""
+    if isinstance(axes, mlir.SPMDAxisContext):
+        automatic = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
+        return "alone" if math.prod(automatic) == 1 else "partly manual"
+    return "alone" if axes.num_devices == 1 else "automatic"
+
+
+for _primitive in calls.RULES:
+    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive), platform="cpu")
