@@ -21,6 +21,7 @@ class Element:
     max_code: int
     has_infinity: bool = False
     is_integer: bool = False
+    array_type: str = "bfloat16"  # the narrowest type of JAX array that holds every value
 
     @property
     def sign_bit(self) -> int:
@@ -40,12 +41,30 @@ class Element:
         return (1 + self.max_code % steps / steps) * 2.0**self.emax
 
 
-E4M3 = Element("e4m3", bits=8, mantissa_bits=3, emin=-6, max_code=0x7E)
-E5M2 = Element("e5m2", bits=8, mantissa_bits=2, emin=-14, max_code=0x7B, has_infinity=True)
-E2M3 = Element("e2m3", bits=6, mantissa_bits=3, emin=0, max_code=0x1F)
-E3M2 = Element("e3m2", bits=6, mantissa_bits=2, emin=-2, max_code=0x1F)
-E2M1 = Element("e2m1", bits=4, mantissa_bits=1, emin=0, max_code=0x7)
+E4M3 = Element("e4m3", bits=8, mantissa_bits=3, emin=-6, max_code=0x7E, array_type="float8_e4m3fn")
+E5M2 = Element(
+    "e5m2",
+    bits=8,
+    mantissa_bits=2,
+    emin=-14,
+    max_code=0x7B,
+    has_infinity=True,
+    array_type="float8_e5m2",
+)
+E2M3 = Element("e2m3", bits=6, mantissa_bits=3, emin=0, max_code=0x1F, array_type="float8_e4m3fn")
+E3M2 = Element("e3m2", bits=6, mantissa_bits=2, emin=-2, max_code=0x1F, array_type="float8_e4m3fn")
+E2M1 = Element("e2m1", bits=4, mantissa_bits=1, emin=0, max_code=0x7, array_type="float4_e2m1fn")
 INT8 = Element("int8", bits=8, mantissa_bits=6, emin=0, max_code=0x7F, is_integer=True)
+
+# JAX's floats of 8 bits and fewer, and their names in MLIR.
+SMALL_FLOATS = {
+    f"float{bits}_{name}": f"f{bits}{name.upper()}"
+    for bits, names in (
+        (4, "e2m1fn"),
+        (8, "e3m4 e4m3 e4m3fn e4m3fnuz e4m3b11fnuz e5m2 e5m2fnuz e8m0fnu"),
+    )
+    for name in names.split()
+}
 
 SCALE_RULES = ("floor", "ceil", "rceil", "even", "mse")
 
@@ -66,6 +85,11 @@ class Format:
     @property
     def bits_per_element(self) -> float:
         return self.element.bits + 8 / self.block
+
+    @property
+    def scale_type(self) -> str:
+        """The type of a JAX array of its scales."""
+        return E4M3.array_type if self.scale == "e4m3" else "float8_e8m0fnu"
 
     def __repr__(self) -> str:
         return self.name
@@ -94,6 +118,18 @@ def get_format(name: str) -> Format:
     if isinstance(name, str) and name.lower() in FORMATS:
         return FORMATS[name.lower()]
     raise JaxmxValueError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
+
+
+def format_of_arrays(element_type: str, scale_type: str) -> Format | None:
+    """The format whose elements and scales are exactly these types of JAX array, if one is."""
+    for format in FORMATS.values():
+        is_exact = element_type.startswith(f"float{format.element.bits}_")
+        if is_exact and (format.element.array_type, format.scale_type) == (
+            element_type,
+            scale_type,
+        ):
+            return format
+    return None
 
 
 def get_scale_rule(name: str | None, format: Format) -> str:

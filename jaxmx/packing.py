@@ -27,6 +27,8 @@ def pack(elements: Any, format: Format) -> Any:
     """Turn uint8 `[..., blocks, block]`, one code a byte, into `[..., blocks * block_bytes]`."""
     xp = elements.__array_namespace__()
     *rows, blocks, _ = elements.shape
+    if format.element.bits == 8:
+        return elements.reshape(*rows, blocks * format.block_bytes)
     packed, low_bit = [], 0
     for width in planes(format):
         fields = (elements >> np.uint8(low_bit)) & np.uint8((1 << width) - 1)

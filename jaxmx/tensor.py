@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxmx import array_codec, packing
+from jaxmx import array_codec, packing, small_floats
 from jaxmx.errors import JaxmxIndexError, JaxmxTypeError, JaxmxValueError
-from jaxmx.formats import FORMATS, get_format
+from jaxmx.formats import FORMATS, format_of_arrays, get_format
 
 _STATIC = {"static": True}
 _LEAF_DTYPES = (np.dtype(np.uint8), np.dtype(np.uint8), np.dtype(np.uint32))
@@ -106,11 +106,71 @@ class MXTensor:
             pad = elements.__array_namespace__().pad
             elements = pad(elements, [(0, 0)] * len(rows) + [(0, padding)])
         codes = packing.pack(elements.reshape(*expected, spec.block), spec)
-        leaves = (codes, scales.copy(), _factor_bits(factor, tuple(rows)))
+        leaves = (
+            codes.copy() if isinstance(codes, np.ndarray) else codes,
+            scales.copy(),
+            _factor_bits(factor, tuple(rows)),
+        )
         codes, scales, factor_bits = (
             jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves
         )
         return cls(codes, scales, factor_bits, spec.name, -1, padding)
+
+    @classmethod
+    def from_scaled(cls, elements: Any, scales: Any, factor: Any = None) -> "MXTensor":
+        """Build a tensor from an operand of `lax.scaled_dot` and its scales, with no rounding.
+
+        Their types give the format, and their shapes the block axis. `factor` is a scalar, or has
+        the shape of `elements` with one entry along the block axis.
+        """
+        elements, scales = jnp.asarray(elements), jnp.asarray(scales)
+        spec = format_of_arrays(elements.dtype.name, scales.dtype.name)
+        if spec is None:
+            raise JaxmxTypeError(
+                f"no format has elements of {elements.dtype} under scales of {scales.dtype}; "
+                "jaxmx.quantize rounds any values to one"
+            )
+        shape = scales.shape
+        wholes = [(*shape[:i], size * spec.block, *shape[i + 1 :]) for i, size in enumerate(shape)]
+        if elements.shape not in wholes:
+            raise JaxmxValueError(
+                f"{spec.name} has a scale for every {spec.block} elements along one axis, but "
+                f"elements has shape {elements.shape} and scales {shape}"
+            )
+        axis = wholes.index(elements.shape) - len(shape)
+        if np.ndim(factor) == len(shape) and np.shape(factor)[axis] == 1:
+            factor = jnp.squeeze(jnp.asarray(factor), axis)
+        elif np.ndim(factor):
+            raise JaxmxValueError(
+                f"factor has shape {np.shape(factor)}; it must be a scalar, or have the axes of "
+                f"elements, {elements.shape}, with one entry along axis {axis}"
+            )
+        codes, scales = (
+            jnp.moveaxis(small_floats.codes_of(x), axis, -1) for x in (elements, scales)
+        )
+        tensor = cls.from_parts(codes, scales, spec.name, factor)
+        return dataclasses.replace(tensor, axis_from_end=axis)
+
+    def to_scaled(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The elements and the scales as `lax.scaled_dot` takes them, and the factor.
+
+        JAX has no place for the factor, so multiply its result by that.
+        """
+        spec = FORMATS[self.format]
+        if self.padding:
+            raise JaxmxValueError(
+                f"the block axis, of length {self.shape[self.axis]}, ends in a partial block, "
+                f"which JAX's scaled operands cannot; pad it to a multiple of {spec.block}"
+            )
+        *rows, blocks = self.scales.shape
+        codes = packing.unpack(jnp.asarray(self.codes), spec).reshape(*rows, blocks * spec.block)
+        parts = (
+            small_floats.as_array(codes, spec.element),
+            jax.lax.bitcast_convert_type(self.scales, spec.scale_type),
+            self.factor[..., None],
+        )
+        elements, scales, factor = (jnp.moveaxis(part, -1, self.axis) for part in parts)
+        return elements, scales, factor
 
     @property
     def factor(self) -> jax.Array:

@@ -14,11 +14,12 @@ from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, quoted
 from jaxmx.errors import JaxmxFileExistsError, JaxmxOSError, JaxmxValueError
 from jaxmx.exports.tensors import TYPE_NAMES, convert, spell
 from jaxmx.files import as_path, replacing
+from jaxmx.formats import SMALL_FLOATS
 from jaxmx.literals import format_float, parse_float
 
 _DTYPES = {
     **{name: name for name in TYPE_NAMES},
-    **{short: name for name, short in TYPE_NAMES.items()},
+    **{short.lower(): name for name, short in TYPE_NAMES.items()},
     **{f"si{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
@@ -124,7 +125,7 @@ def read_npy(path: Path) -> np.ndarray:
     if array.dtype.name not in TYPE_NAMES:
         raise JaxmxValueError(
             f"cannot read {path}: a module takes no {quoted(array.dtype.str)}; save plain numbers, "
-            "and bfloat16 as float32"
+            "and bfloat16 or 8-bit floats as float32"
         )
     return array
 
@@ -138,8 +139,9 @@ def check_output(path: Path) -> None:
 
 
 def write_npy(path: Path, array: Any) -> None:
-    # .npy has no bfloat16, and float32 holds it exactly.
-    values = np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+    # .npy has no bfloat16 or 8-bit floats, and float32 holds them exactly.
+    is_foreign = array.dtype.name in ("bfloat16", *SMALL_FLOATS)
+    values = np.asarray(array).astype(np.float32 if is_foreign else array.dtype, copy=False)
     with replacing(path) as temporary, temporary.open("wb") as file:
         np.save(file, values)
 

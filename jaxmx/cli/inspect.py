@@ -17,6 +17,7 @@ from jaxmx.exports.manifest import MANIFEST, PARAMETERS, Manifest
 from jaxmx.exports.modules import SCOPE
 from jaxmx.exports.tensors import buffers_of, spell
 from jaxmx.files import as_path
+from jaxmx.formats import SMALL_FLOATS
 from jaxmx.literals import format_float
 
 _MOST_ITEMS, _MOST_CHARACTERS = 8, 100
@@ -55,6 +56,8 @@ def native_commands(path: Path, manifest: Manifest) -> Iterator[str]:
                 words.append(f"--parameters={SCOPE}={start}{path / PARAMETERS}")
             words.append(f"--function={name}")
             for buffer in buffers_of(entry.inputs):
+                if buffer.dtype.name in SMALL_FLOATS:  # the module itself takes their codes
+                    buffer = buffer.update(dtype=np.uint8)
                 # The tool takes a bare type for a typo, unless an = follows.
                 words.append(f"--input={spell(buffer)}{'' if buffer.shape else '='}")
             yield shell_line(words) + redirection

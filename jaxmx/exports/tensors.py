@@ -12,7 +12,7 @@ import numpy as np
 from jaxmx import jaxprs, wide_integers
 from jaxmx.checkpoints.entries import MAX_ELEMENTS, MAX_RANK, key_shape, leaf_shapes, quoted
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
-from jaxmx.formats import FORMATS
+from jaxmx.formats import FORMATS, SMALL_FLOATS
 from jaxmx.lowering.iree.program import is_key, key_implementation
 from jaxmx.tensor import MXTensor, is_mx
 
@@ -24,6 +24,7 @@ TYPE_NAMES = {
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
     **{f"complex{bits}": f"cf{bits}" for bits in (64, 128)},
+    **SMALL_FLOATS,
 }
 _KEY_TYPES = {f"key<{name}>": name for name in ("threefry2x32", "rbg", "unsafe_rbg")}
 

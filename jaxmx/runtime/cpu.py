@@ -20,6 +20,7 @@ ALIGNMENT = 64  # IREE assumes it of every argument
 # Below this many element operations, waking a thread takes longer than the work.
 LEAST_THREADED_WORK = 1_000_000
 _MOST_KEPT_BYTES = 64 * 1024
+_FLOAT4 = np.dtype(jax.numpy.float4_e2m1fn)
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 # IREE's own buffers lack this bit, which marks a result that is a view of memory that we lent.
@@ -114,7 +115,9 @@ class CpuDevice:
             refuse_sharded(array)
             raise
         is_here = self._jax_has_only_cpus or array.device.platform == "cpu"  # type: ignore[union-attr]
-        if is_here and address and address % ALIGNMENT == 0 and host_arrays.is_row_major(array):
+        # XLA packs 4-bit floats in pairs, where NumPy and the module give each a byte.
+        is_plain = slot.dtype != _FLOAT4 and host_arrays.is_row_major(array)
+        if is_here and address and address % ALIGNMENT == 0 and is_plain:
             return self._remember(array, slot, self._lend(address, slot), None, None)
         storage = self._copy(array, slot)
         return self._remember(array, slot, storage.ref, storage, None)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
+from jaxmx.formats import SMALL_FLOATS
 
 _ELEMENT_TYPES = {
     "bool": rt.HalElementType.BOOL_8,
@@ -17,6 +18,7 @@ _ELEMENT_TYPES = {
     **{f"uint{bits}": getattr(rt.HalElementType, f"UINT_{bits}") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": getattr(rt.HalElementType, f"FLOAT_{bits}") for bits in (16, 32, 64)},
     **{f"complex{bits}": getattr(rt.HalElementType, f"COMPLEX_{bits}") for bits in (64, 128)},
+    **dict.fromkeys(SMALL_FLOATS, rt.HalElementType.UINT_8),  # a module sees their codes
 }
 
 

@@ -209,7 +209,7 @@ def test_loading_maps_the_weights_and_copies_none(tmp_path):
         (jnp.sin, [X], {"targets": []}, "targets is empty"),
         (jnp.sin, [X], {"targets": "tpu"}, "unknown target"),
         (jnp.sin, [X], {"cpu": "pentium"}, "unknown CPU"),
-        (jnp.sin, [X.astype(jnp.float8_e4m3fn)], {}, "pass its bits as uint8"),
+        (lambda x: x, [X.astype(jnp.int4)], {}, "pass its bits as uint8"),
         (jnp.add, [X], {"params": jax.ShapeDtypeStruct(X.shape, X.dtype)}, "no values"),
         (jnp.negative, [], {"params": np.array([2**40])}, "does not fit int32"),
     ],

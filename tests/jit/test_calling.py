@@ -196,7 +196,7 @@ def test_placement_on_one_device_is_ignored():
         (lambda: double(np.array(["a"])), TypeError, "is no JAX array"),
         (lambda: double(np.array([None])), TypeError, "is no JAX array"),
         (lambda: double(np.ma.masked_less(X, 2)), TypeError, "mask"),
-        (lambda: jaxmx.jit(lambda x: x)(X.astype(jnp.float8_e4m3fn)), TypeError, "float8_e4m3fn"),
+        (lambda: jaxmx.jit(lambda x: x)(X.astype(jnp.int4)), TypeError, "int4"),
     ],
 )
 def test_misuse_says_what_is_wrong(call, kind, message):

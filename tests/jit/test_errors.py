@@ -47,7 +47,7 @@ def assert_refused(culprit, pattern, target="cpu"):
         (lambda x: jax.debug.print("{}", x, ordered=True), "debug_.*Python"),
         (lambda x: jax.pure_callback(np.sin, x, x), "pure_callback"),
         (lambda x: jax.random.bits(jax.random.key(0, impl="rbg")), "rng_bit_generator"),
-        (lambda x: x.astype(jnp.float8_e4m3fn).astype(x.dtype), "float8_e4m3fn.*quantize"),
+        (lambda x: x.astype(jnp.float6_e2m3fn).astype(x.dtype), "float6_e2m3fn.*quantize"),
         (lambda x: x.astype(jnp.int4).astype(x.dtype), "int4"),
         (lambda x: jnp.arccosh(lax.complex(x, x)), "acosh of complex"),
         (lambda x: jax.ffi.ffi_call("my_kernel", x)(x), "my_kernel"),

@@ -72,6 +72,35 @@ def test_from_parts_checks(change, kind, message):
         MXTensor.from_parts(*PARTS._replace(**change))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_to_and_from_the_operands_of_scaled_dot(normal, format):
+    parts = reference.quantize(normal(3, 64), format)._replace(factor=np.float32([1, 2, 3]))
+    t, expected = MXTensor.from_parts(*parts).T, reference.decode(*parts).T
+    operands = jax.jit(MXTensor.to_scaled)(t)
+    elements, scales, factor = (np.asarray(x).astype(float) for x in operands)
+    np.testing.assert_array_equal(
+        elements * scales.repeat(SPECS[format].block, 0) * factor, expected
+    )
+    if format != "mxint8":
+        again = jax.jit(MXTensor.from_scaled)(*operands)
+        assert (again.format, again.axis) == ("mxfp8_e4m3" if "fp6" in format else format, -2)
+        np.testing.assert_array_equal(reference.values(again), expected)
+
+
+def test_operands_that_do_not_convert():
+    elements, scales = np.ones((2, 64), jnp.float8_e5m2), np.ones((2, 2), jnp.float8_e8m0fnu)
+    assert (reference.values(MXTensor.from_scaled(elements, scales, 3)) == 3).all()
+    for arguments, message in [
+        ((elements, np.ones((2, 2), np.float32)), "no format has elements of float8_e5m2 under"),
+        ((elements, scales[:, :1]), "a scale for every 32 elements"),
+        ((elements, scales, np.ones(2)), "one entry along axis -1"),
+    ]:
+        with pytest.raises(jaxmx.JaxmxError, match=message):
+            MXTensor.from_scaled(*arguments)
+    with pytest.raises(jaxmx.JaxmxError, match="partial block"):
+        T.to_scaled()
+
+
 @given(st.permutations(range(4)), st.permutations(range(-4, 0)))
 def test_transpose(first, second):
     t = T.transpose(first).transpose(*second).T

@@ -12,9 +12,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from jaxmx import jaxprs, wide_integers
 from jaxmx.lowering import portable
 from jaxmx.lowering.iree import adapter, donation
+from jaxmx.lowering.iree.as_bytes import with_floats_as_bytes
 from jaxmx.lowering.iree.closures import is_buffer, lift_closures
 from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.iree.workarounds import lower_for_iree, placement, refusals
+from jaxmx.primitives import scaled_dot
 from jaxmx.primitives.canonicalize import canonicalize_jaxpr
 
 
@@ -42,6 +44,7 @@ class Program:
     @classmethod
     def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
         closed = canonicalize_jaxpr(lift_closures(closed))
+        closed = jaxprs.substitute(closed, scaled_dot.choose_rule)
         captured = {
             place: const if isinstance(const, jax.Array) else jnp.array(const)
             for place, const in enumerate(closed.consts)
@@ -83,6 +86,7 @@ class Program:
         choose = adapter.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
         closed = read_as_stored(self.jaxpr) if kernels else self.jaxpr
         closed = jaxprs.substitute(closed, lambda e: choose(e) or placement.choose_rule(e))
+        closed = with_floats_as_bytes(closed)
 
         def main(*buffers: Any) -> list[Any]:
             inputs = [
@@ -92,7 +96,7 @@ class Program:
             outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
             return [jax.random.key_data(y) if is_key(jax.typeof(y)) else y for y in outputs]
 
-        return jax.jit(main, keep_unused=True).trace(*map(as_buffer, self.inputs))
+        return jax.jit(main, keep_unused=True).trace(*map(as_buffer, closed.in_avals))
 
 
 def key_implementation(aval: Any) -> Any:
