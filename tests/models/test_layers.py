@@ -115,6 +115,13 @@ def test_a_parameter_that_constants_change_is_a_weight_to_all_three_functions(ca
     assert jaxmx.report(model, W, W, X).layers[0].reason == "not quantized"
 
 
+def test_a_masked_convolution_kernel_is_packed_along_its_inputs():
+    def model(w, x):
+        return lax.conv(x[..., None], w * MASK[..., None], (1,), "SAME")
+
+    assert jax.eval_shape(lambda w: jaxmx.quantize_params(model, w, X), W[..., None]).axis == -2
+
+
 def test_a_rotation_is_exact_whether_the_weight_is_packed_or_not():
     def model(w, x):
         return x @ (w @ ROTATION)

@@ -60,6 +60,10 @@ def untied(p, t, *_):
 # Each model, and the leaves that get mxint8. `w` gets mxfp4, and all others stay dense.
 MODELS = {
     "tied": (lambda p, t, i, x: p["embed"][t] @ p["w"] @ p["embed"].T, "embed"),
+    "tied, under dropout": (
+        lambda p, t, i, x: p["embed"][t] * ((x > 0).astype(float) / 0.5) @ p["w"] @ p["embed"].T,
+        "embed",
+    ),
     "untied": (untied, "embed head"),
     "head by rows": (
         lambda p, t, i, x: jax.nn.log_softmax(p["embed"][t] @ p["w"] @ p["head_by_rows"].T),

@@ -26,7 +26,7 @@ _END_ROWS = frozenset({"sin", "cos", "exp", "exp2"})
 
 
 class Tables(NamedTuple):
-    embeddings: set[str]  # their looked-up rows enter a layer, or are the result
+    embeddings: set[str]  # they are tied, or their looked-up rows enter a layer or the result
     heads: set[str]  # they have an embedding's shape, and no layer comes after them
 
 
@@ -65,9 +65,8 @@ class _TrailFlow(Flow[_Trail]):
             if result.is_one_hot:
                 return _Trail(result.source, rows=weights)
             return _Trail(result.source, layers=weights)
-        if name in LOOKUPS and not is_matrix(equation.params["slice_sizes"]):
-            is_chosen = sources[0].is_weight and not result.source.is_weight
-            return result._replace(rows=sources[0].matrices) if is_chosen else result
+        if tables := _tables_of_rows(equation, sources):
+            return result._replace(rows=tables)
         if name == "eq":
             return result._replace(is_one_hot=result.source.is_given)
         if name in ("mul", "div"):
@@ -77,6 +76,14 @@ class _TrailFlow(Flow[_Trail]):
 
 def _weights(equation: JaxprEqn, operands: Sequence[Source]) -> Names:
     return frozenset().union(*(side.matrices for side in factors(equation, operands)))
+
+
+def _tables_of_rows(equation: JaxprEqn, operands: Sequence[Source]) -> Names:
+    """The leaves whose rows an equation looks up, other than to rearrange a weight."""
+    takes_rows = equation.primitive.name in LOOKUPS and not is_matrix(
+        equation.params["slice_sizes"]
+    )
+    return operands[0].matrices if takes_rows and not join(operands).is_weight else frozenset()
 
 
 def _rows_of_product(equation: JaxprEqn, operands: list[_Trail]) -> Names:
@@ -92,17 +99,23 @@ def _rows_of_product(equation: JaxprEqn, operands: list[_Trail]) -> Names:
 
 def find_tables(model: Model) -> Tables:
     embeddings: set[str] = set()
+    looked_up: set[str] = set()
+    multiplied: set[str] = set()
     inner: set[str] = set()
 
     def visit(equation: JaxprEqn, operands: list[_Trail]) -> None:
+        sources = [operand.source for operand in operands]
         if equation.primitive.name in PRODUCTS:
             embeddings.update(*(operand.rows for operand in operands))
-            if _weights(equation, [operand.source for operand in operands]):
+            if weights := _weights(equation, sources):
+                multiplied.update(weights)
                 inner.update(*(operand.layers for operand in operands))
+        elif join(sources[1:]).is_given:
+            looked_up.update(_tables_of_rows(equation, sources))
 
     results = _TrailFlow().outputs(model.jaxpr, list(map(_Trail, model.sources)), visit)
     leaves = model.leaves
-    embeddings.update(*(result.rows for result in results))
+    embeddings.update(looked_up & multiplied, *(result.rows for result in results))
     embeddings = {name for name in embeddings if not _is_computed(leaves[name])}
     shapes = {leaves[name].shape[::step] for name in embeddings for step in (1, -1)}
     return Tables(embeddings, {name for name in leaves if leaves[name].shape in shapes} - inner)
@@ -118,8 +131,8 @@ def _is_computed(table: Any) -> bool:
         return False
     with jax.ensure_compile_time_eval():
         low, high = table.min(), table.max()
-        starts_at_angle_zero = ((table[0] == 0) | (table[0] == 1)).all()
-        is_waves = starts_at_angle_zero and 0.99 < max(-float(low), float(high)) <= 1
+        has_angle_zero = ((table == 0) | (table == 1)).all(axis=-1).any()
+        is_waves = has_angle_zero and 0.99 < max(-float(low), float(high)) <= 1
         return bool(low < high and (is_waves or ((table == low) | (table == high)).all()))
 
 

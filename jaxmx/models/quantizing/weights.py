@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from jaxmx.formats import FORMATS, Format
 from jaxmx.models.interpreter.evaluation import Use
 from jaxmx.models.interpreter.model import Model
+from jaxmx.models.interpreter.sources import SOURCES, Source
 from jaxmx.models.quantizing.tables import Tables, is_mask
 from jaxmx.tensor import MXTensor, is_mx
 
@@ -40,6 +42,7 @@ def find_weights(
     multiplied: dict[str, Weight] = {}
     others: dict[str, Weight] = {}
     on_request: dict[str, Weight] = {}
+    masked_kernels = _masked_kernels(model)
     for axis in range(-1, -1 - max((len(x.shape) for x in matrices.values()), default=0), -1):
         trial = {
             name: _stand_in(leaf, axis, FORMATS[format_of(name) or "mxfp4"])
@@ -50,7 +53,7 @@ def find_weights(
             break
         inputs = [trial.get(name, leaf) for name, leaf in leaves.items()]
         uses: dict[str, list[Use]] = {}
-        for use in model.uses(inputs + model.inputs[len(inputs) :]):
+        for use in model.uses(inputs + model.inputs[len(inputs) :]) | masked_kernels:
             uses.setdefault(use.name, []).append(use)
         for name, tensor in trial.items():
             own = uses.get(name, [])
@@ -62,6 +65,21 @@ def find_weights(
                 on_request.setdefault(name, Weight(axis, False, is_on_request=True))
     found = on_request | others | multiplied
     return {name: found[name] for name in matrices if name in found}
+
+
+def _masked_kernels(model: Model) -> set[Use]:
+    """Convolution kernels that a constant changes. The interpreter sees only plain arrays there."""
+    uses: set[Use] = set()
+
+    def visit(equation: JaxprEqn, operands: list[Source]) -> None:
+        if equation.primitive.name == "conv_general_dilated":
+            kernel: Any = equation.invars[1].aval
+            axis = equation.params["dimension_numbers"].rhs_spec[1] - kernel.ndim
+            for name in operands[1].blended & operands[1].matrices:
+                uses.add(Use(name, "dense", lengths=(kernel.shape[axis],), axis=axis))
+
+    SOURCES.trace(model.jaxpr, model.sources, visit)
+    return uses
 
 
 def _is_worth_storing(t: MXTensor, uses: list[Use], is_embedding: bool, leaf: Any) -> bool:
