@@ -15,7 +15,7 @@ from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.jax_private.tracing import is_outside_transformations
 from jaxmx.lowering.iree.program import Program
 from jaxmx.runtime import arguments
-from jaxmx.runtime.objects import checks, reads
+from jaxmx.runtime.objects import checks, reads, wrappers
 from jaxmx.runtime.objects.variants import Run, Variants
 
 MOST_SIGNATURES = 256  # for each function; the disk cache still has those that are dropped
@@ -160,6 +160,7 @@ def _call_unwrapped(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _receiver(function: Any) -> Any:
     """The `self` of a bound method or of a callable object."""
+    function = wrappers.unwrapped(function)
     if isinstance(function, functools.partial):
         return _receiver(function.func)
     return function.__self__ if isinstance(function, types.MethodType) else function
@@ -167,6 +168,7 @@ def _receiver(function: Any) -> Any:
 
 def _has_object(function: Any) -> bool:
     """Whether a function comes with an object whose arrays can be replaced between calls."""
+    function = wrappers.unwrapped(function)
     if isinstance(function, functools.partial):
         bound = [*function.args, *function.keywords.values()]
         # A bound array or pytree is closed over, as under jax.jit.

@@ -79,6 +79,7 @@ SPELLINGS = {
     "static": lambda model: model.static,
     "bound": lambda model: jaxmx.jit(model.__call__),
     "callable": jaxmx.jit,
+    "wrapped": lambda model: jaxmx.jit(jaxmx.autocast(jax.checkpoint(model.__call__))),
     "partial": lambda model: jaxmx.jit(functools.partial(Trainer.__call__, model)),
 }
 

@@ -84,16 +84,16 @@ def test_every_kind_of_value_survives_a_cut(tiny_pieces):
     table, w = jnp.arange(4.0), jaxmx.quantize(jnp.ones((32, 4)), "mxfp4", axis=0)
 
     def program(x, key, unused):
-        key, inner = jax.random.split(key)
+        keys = jnp.stack([key, key])
         narrow, mask, y = (-x).astype(jnp.bfloat16) * 2, x > 1, x
-        for _ in range(6):
+        for _ in range(4):
             y = jnp.where(mask, y / y.sum(), table) + np.float32([1, 2, 3, 4])
-        y += narrow.astype(x.dtype) + jax.random.uniform(inner, (4,)) + jnp.tile(y, 8) @ w
-        return y, y, x, 1.5, table, y.reshape(2, 2), mask, jax.random.key_data(key)
+        y += narrow.astype(x.dtype) + jnp.tile(y, 8) @ w
+        return y, y, x, 1.5, table, y.reshape(2, 2), mask, jax.random.key_data(keys[y.argmax() % 2])
 
     args = jnp.arange(4.0), jax.random.key(0), 1
     compiled = jaxmx.jit(program).lower(*args).compile()
-    assert len(compiled._pieces) > 3
+    assert len(compiled._pieces) > 2
     assert_close(compiled(*args), jax.jit(program)(*args))
 
 

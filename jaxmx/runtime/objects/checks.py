@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxmx import plain_objects
+from jaxmx.runtime.objects import wrappers
 
 # A check also notes, under their numbers, the arrays and the objects that it meets.
 Found = dict[int, Any]
@@ -40,6 +41,8 @@ def open_container(value: Any) -> Container | None:
     if kind is functools.partial:
         parts = [value.func, value.args, value.keywords]
         return Container(None, parts, lambda x: kind(x[0], *x[1], **x[2]))
+    if kind is types.FunctionType and type(inner := wrappers.unwrapped(value)) is not kind:
+        return Container(value, [inner], lambda items: wrappers.around(value, *items))
     if value is not None and plain_objects.is_node(value):
         structure: Any
         items, structure = jax.tree_util.tree_flatten(value, lambda x: x is not value)
