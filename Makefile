@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: mnist test lint bench
+.PHONY: mnist test lint jax-cases bench
 
 mnist: $(VENV)/.has-examples
 	$(BIN)/python examples/mnist/depth1.py
@@ -17,6 +17,14 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# JAX's own test cases. A TARGET such as sm_86 runs them on the simulated card.
+SEED = 0
+COUNT = 1000
+TARGET = cpu
+MATCH =
+jax-cases: $(VENV)/.has-dev
+	$(BIN)/python -m tests.jit.jax_cases --seed $(SEED) --count $(COUNT) --target $(TARGET) --match '$(MATCH)'
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.matmul

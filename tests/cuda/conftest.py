@@ -7,7 +7,7 @@ from tests.cuda.simulator import SimulatedGpu, build_driver, find_c_compiler
 
 
 def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """What the kernels use at a model's size: instructions, registers, memory and bytes read."""
 
+import importlib.metadata
 import re
-import shutil
 import subprocess
 
 import jax
@@ -10,6 +10,7 @@ import pytest
 
 import jaxmx
 from jaxmx.formats import FORMATS
+from tests.cuda.conftest import unavailable
 from tests.cuda.operands import roles, times_transposed
 
 SIZE = 4096
@@ -27,11 +28,18 @@ def kernels_of(ptx):
     return {text.partition("(")[0].strip(): text for text in ptx.split(".entry")[1:]}
 
 
+def find_ptxas():
+    """The wheel's, since another version may spill differently."""
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvcc-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        unavailable("NVIDIA's ptxas is not installed; it is in the dev extra")
+    return next(file.locate() for file in files if file.stem == "ptxas")
+
+
 def assemble(ptx, target, folder):
-    if not shutil.which("ptxas"):
-        pytest.skip("NVIDIA's ptxas is not installed")
     (folder / "module.ptx").write_text(ptx)
-    command = ["ptxas", "-v", f"--gpu-name={target}", "module.ptx"]
+    command = [find_ptxas(), "-v", f"--gpu-name={target}", "module.ptx"]
     ptxas = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert ptxas.returncode == 0, ptxas.stderr
     return ptxas.stderr
