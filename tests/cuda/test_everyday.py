@@ -7,7 +7,9 @@ import pytest
 import jaxmx
 from tests.jit.agreement import disagreements
 from tests.jit.composed import composed
-from tests.jit.programs import GROUPS
+from tests.jit.programs import GROUPS, algorithms, special
+from tests.jit.programs.faults import FAULTS
+from tests.jit.programs.windows import random_windows
 from tests.jit.test_ownership import PLACES, UPDATES, X, programs
 
 # To keep the suite quick: the programs that are most likely to differ from the CPU.
@@ -33,6 +35,23 @@ def test_everyday_programs(gpu, name):
 
 def test_randomly_composed_programs(gpu):
     assert disagreements(composed(100), "sm_86") == []
+
+
+@pytest.mark.parametrize("workaround", FAULTS)
+def test_the_smallest_program_of_a_fault(gpu, workaround):
+    assert disagreements(FAULTS[workaround], "sm_86") == []
+
+
+def test_random_windows(gpu):
+    assert disagreements(random_windows(seed=1, count=8), "sm_86") == []
+
+
+def test_dots_with_every_algorithm(gpu):
+    assert algorithms.wrong_dots(algorithms.drawn(seed=0), "sm_86") == []
+
+
+def test_gamma_functions_near_their_poles_and_zeros(gpu):
+    assert special.misses(special.FAMILIES["gamma"][:2], "float32", "sm_86") == []
 
 
 @pytest.mark.parametrize("name", ["an argument", "a value in a loop"])

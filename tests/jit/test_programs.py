@@ -7,7 +7,9 @@ import pytest
 import jaxmx
 from tests.jit.agreement import as_users_have_it, describe_difference, disagreements
 from tests.jit.composed import composed
-from tests.jit.programs import GROUPS
+from tests.jit.programs import GROUPS, algorithms, special
+from tests.jit.programs.faults import FAULTS
+from tests.jit.programs.windows import random_windows
 
 
 @pytest.mark.parametrize("name", GROUPS)
@@ -20,6 +22,26 @@ def test_everyday_programs(name):
 @pytest.mark.parametrize("seed", range(3))
 def test_randomly_composed_programs(seed):
     assert disagreements(composed(seed), "cpu") == []
+
+
+@pytest.mark.parametrize("workaround", FAULTS)
+def test_the_smallest_program_of_a_fault(workaround):
+    assert disagreements(FAULTS[workaround], "cpu") == []
+
+
+def test_random_windows():
+    assert disagreements(random_windows(seed=0, count=20), "cpu") == []
+
+
+def test_dots_with_every_algorithm():
+    assert algorithms.wrong_dots(algorithms.drawn(seed=0), "cpu") == []
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((name, "float32") for name in ["gamma"])]
+)
+def test_special_functions_near_their_poles_and_zeros(family, dtype):
+    assert special.misses(special.FAMILIES[family], dtype, "cpu") == []
 
 
 def test_the_comparison_sees_a_difference():

@@ -1,5 +1,6 @@
 """Workarounds that look at several operations, and so at MLIR. This loads IREE's compiler."""
 
+import math
 import re
 from typing import Any
 
@@ -29,10 +30,14 @@ def repair(module: Any) -> None:
     for convert in find(module, "stablehlo.convert"):
         if _widens_unsigned(convert) and _reaches(convert.result, _PRODUCTS):
             _hide_convert(convert)
+    for product in [found for name in sorted(_PRODUCTS) for found in find(module, name)]:
+        if _widens_unlike_types(product):
+            _hide_type(product)
     for negate in find(module, "stablehlo.negate"):
         is_float = isinstance(negate.result.type.element_type, ir.FloatType)
         if is_float and _reaches(negate.result, _names("reduce")):
             _multiply_instead(negate)
+    _start_pools_apart(module)
     known: dict[Any, bool] = {}
     for gather in find(module, "stablehlo.gather") + find(module, "stablehlo.reverse"):
         # Fused with such a slice, a vectorized gather reads it as if it had no gaps.
@@ -58,6 +63,31 @@ def separate(module: Any) -> None:
 def behind_barrier(value: Any, user: Any) -> Any:
     with ir.InsertionPoint(user), user.location:
         return create("stablehlo.optimization_barrier", value.type, value)
+
+
+def _start_pools_apart(module: Any) -> None:
+    """IREE gives pools of one size the same array of initial values, and each then updates it."""
+    seen = set()
+    for pool in find(module, "stablehlo.reduce_window"):
+        for place, result in enumerate(pool.results, len(pool.results)):
+            kind = (math.prod(result.type.shape), str(result.type.element_type).lstrip("u"))
+            if kind in seen:
+                pool.operands[place] = _hide_scalar(pool.operands[place], pool)
+            seen.add(kind)
+
+
+def _hide_scalar(value: Any, user: Any) -> Any:
+    """A constant is hidden on the host where it can be, since a barrier waits for the device."""
+    while maker(value) == "stablehlo.broadcast_in_dim":
+        value = value.owner.operands[0]
+    element = value.type.element_type
+    if maker(value) != "stablehlo.constant" or not re.fullmatch(r"(b?f|i)\d+", str(element)):
+        return behind_barrier(value, user)
+    with ir.InsertionPoint.at_block_begin(user.block), user.location:
+        number = value.owner.attributes["value"].get_splat_value()
+        constant = create("arith.constant", element, value=number)
+        hidden = create("util.optimization_barrier", element, constant)
+        return create("tensor.from_elements", value.type, hidden)
 
 
 def _keep_whole_state(loop: Any) -> None:
@@ -152,6 +182,30 @@ def _hide_convert(convert: Any) -> None:
         size = ir.Operation.create("stablehlo.abs", [copy.type], [copy])
     convert.result.replace_all_uses_with(size.result)
     convert.erase()
+
+
+def _widens_unlike_types(product: Any) -> bool:
+    """Whether its operands are floats that were cast from two narrower types of one width."""
+    kind = product.operands[0].type.element_type
+    width = kind.width if isinstance(kind, ir.FloatType) else 0
+    a, b = map(_types_on_the_way, product.operands)
+    return any(x != y and x.width == y.width < width for x in a for y in b)
+
+
+def _types_on_the_way(value: Any) -> set[Any]:
+    types = set()
+    while maker(value) in _MOVES:
+        value = value.owner.operands[0]
+        types.add(value.type.element_type)
+    return {kind for kind in types if isinstance(kind, ir.FloatType | ir.IntegerType)}
+
+
+def _hide_type(product: Any) -> None:
+    """IREE folds both casts into the product, which CUDA cannot do. max(x, -|x|) keeps one out."""
+    x = product.operands[0]
+    with ir.InsertionPoint(product), product.location:
+        lower = create("stablehlo.negate", x.type, create("stablehlo.abs", x.type, x))
+        product.operands[0] = create("stablehlo.maximum", x.type, x, lower)
 
 
 def _multiply_instead(negate: Any) -> None:

@@ -140,7 +140,8 @@ def launch(ptx, name, arguments, grid, block, shared_bytes=0):
         0 < n <= m for n, m in zip(grid, MAX_GRID, strict=True)
     ):
         raise PtxError(f"{name} cannot be launched as {grid} blocks of {block} threads")
-    memory = GlobalMemory()
+    # Only IREE's own kernels get this leeway.
+    memory = GlobalMemory(widens_loads="_dispatch_" in name)
     symbols = dict.fromkeys(kernel.shared_symbols, 0) | kernel.local_symbols
     for symbol, value in [
         *zip(kernel.parameters, arguments, strict=True),

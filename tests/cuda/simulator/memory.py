@@ -45,7 +45,9 @@ class GlobalMemory:
 
     NOBODY, SEVERAL = -1, -2
 
-    def __init__(self):
+    def __init__(self, *, widens_loads=False):
+        # LLVM widens a load at an array's end to an aligned one, which cannot fault on a GPU.
+        self.widens_loads = widens_loads
         self.buffers = {}
         self.block = None  # of each running thread, counted over the grid
         self.shadows = {}  # by shared start: the block that read each byte, and that wrote it
@@ -59,7 +61,7 @@ class GlobalMemory:
         self.buffers[number] = buffer
         return (number << RANGE_BITS) + buffer.ctypes.data % 256
 
-    def parts(self, addresses, size):
+    def parts(self, addresses, size, spare=0):
         numbers = (addresses + (1 << RANGE_BITS - 1)) >> RANGE_BITS
         one = numbers.min() == numbers.max()
         for number in numbers[:1] if one else np.unique(numbers):
@@ -68,14 +70,15 @@ class GlobalMemory:
             buffer, chosen = self.buffers[number], slice(None) if one else numbers == number
             misalignment = buffer.ctypes.data % 256
             offsets = addresses[chosen] - ((int(number) << RANGE_BITS) + misalignment)
-            check("global", offsets, size, len(buffer), misalignment)
+            check("global", offsets, size, len(buffer) + spare, misalignment)
             yield int(number), buffer, chosen, offsets
 
     def track(self, buffer, blocks, offsets, size, *, writing):
         if (shadow := self.shadows.get(buffer.ctypes.data)) is None:
             return
         own, opposite = shadow[::-1] if writing else shadow
-        places, blocks = offsets[:, None] + np.arange(size), blocks[:, None]
+        places = np.minimum(offsets[:, None] + np.arange(size), len(buffer) - 1)
+        blocks = blocks[:, None]
         if ((opposite[places] != self.NOBODY) & (opposite[places] != blocks)).any():
             raise PtxError("race: one block reads global memory that another writes")
         earlier = own[places]
@@ -85,8 +88,11 @@ class GlobalMemory:
 
     def load(self, indices, addresses, size):
         data = np.empty((len(addresses), size), np.uint8)
-        for number, buffer, chosen, offsets in self.parts(addresses, size):
+        spare = size - 1 if self.widens_loads else 0
+        for number, buffer, chosen, offsets in self.parts(addresses, size, spare):
             self.track(buffer, self.block[indices][chosen], offsets, size, writing=False)
+            if offsets.max() + size > len(buffer):
+                buffer = np.pad(buffer, (0, spare), constant_values=POISON)
             data[chosen] = gather(buffer, offsets, size)
             self.bytes_read[number, size] += size * len(offsets)
         return data

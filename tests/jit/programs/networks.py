@@ -81,6 +81,10 @@ GROUPS = {
             }
         )
         | {
+            "bf16": lambda *qkv: with_gradients(jax.nn.dot_product_attention)(
+                # bf16 counts exactly only up to 256.
+                *(x[..., :4].astype(jnp.bfloat16) for x in qkv)
+            ),
             "einsum": lambda q, k, v: (
                 jnp.einsum("bthd,bsgd->sgbh", q, k),
                 jnp.einsum("btgd,btgd->tb", k, v),

@@ -70,7 +70,20 @@ def _sqrt(op: Operation, z: jax.Array) -> jax.Array:
     )
 
 
-@workaround("cumsum", "reduce_sum", when=_is_complex)
+@workaround("conv_general_dilated", when=_is_complex)
+def _convolve(op: Operation, x: jax.Array, w: jax.Array) -> jax.Array:
+    real = jnp.finfo(op.results[0].dtype).dtype
+
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
+        return op.bind(x, w, preferred_element_type=real)
+
+    return lax.complex(
+        convolve(x.real, w.real) - convolve(x.imag, w.imag),
+        convolve(x.real, w.imag) + convolve(x.imag, w.real),
+    )
+
+
+@workaround("cumsum", "reduce_sum", "reduce_window_sum", when=_is_complex)
 def _by_parts(op: Operation, z: jax.Array) -> jax.Array:
     return lax.complex(op.bind(z.real), op.bind(z.imag))
 

@@ -83,16 +83,22 @@ def _patches(x: jax.Array, axes: list[_Axis], fill: Any) -> jax.Array:
 
 def _winners(op: Operation, x: jax.Array, axes: list[_Axis]) -> jax.Array:
     """The first place in each window that holds its extreme."""
-    is_max = op.params["select_prim"] is lax.ge_p
-    return lax.argmax(_patches(x if is_max else -x, axes, -jnp.inf), 0, jnp.int32)
+    x = x.astype(jnp.uint8) if x.dtype == bool else x
+    if op.params["select_prim"] is lax.ge_p:
+        return lax.argmax(_patches(x, axes, identity("max", x.dtype)), 0, jnp.int32)
+    return lax.argmin(_patches(x, axes, identity("min", x.dtype)), 0, jnp.int32)
+
+
+def _sum_where(chosen: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(chosen, x, jnp.zeros((), x.dtype)).sum(axis=0, dtype=x.dtype)
 
 
 @workaround("select_and_gather_add")
 def _pool_tangent(op: Operation, tangents: jax.Array, x: jax.Array) -> jax.Array:
     axes = _windowed_axes(op, x.shape, op.results[0].shape)
-    patches = _patches(tangents, axes, 0)
+    patches = _patches(tangents, axes, jnp.zeros((), tangents.dtype))
     won = lax.broadcasted_iota(jnp.int32, patches.shape, 0) == _winners(op, x, axes)
-    return _from_rows(jnp.where(won, patches, 0).sum(axis=0), op.results[0].shape, axes)
+    return _from_rows(_sum_where(won, patches), op.results[0].shape, axes)
 
 
 @workaround("select_and_scatter_add")
@@ -110,8 +116,7 @@ def _pool_gradient(op: Operation, slopes: jax.Array, x: jax.Array) -> jax.Array:
         covers &= (window >= 0) & (window < axis.count) & (place < axis.window)
         rows, places = rows * axis.count + window, places * axis.window + place
     won = take_rows(_winners(op, x, axes), rows) == jnp.where(covers, places, -1)[..., None]
-    gathered = jnp.where(won, take_rows(_as_rows(slopes, axes), rows), 0)
-    return _from_rows(gathered.sum(axis=0), x.shape, axes)
+    return _from_rows(_sum_where(won, take_rows(_as_rows(slopes, axes), rows)), x.shape, axes)
 
 
 def _looks_cumulative(op: Operation) -> bool:
