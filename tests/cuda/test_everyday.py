@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmx
+from jaxmx.lowering.iree import pieces
 from tests.jit.agreement import disagreements
 from tests.jit.composed import composed
 from tests.jit.programs import GROUPS, algorithms, special
@@ -62,3 +63,15 @@ def test_an_update_leaves_what_is_on_the_card(gpu, name):
     f, x = jaxmx.jit(program, target="sm_86"), jax.numpy.array(X)
     for _ in range(2):
         np.testing.assert_array_equal(f(x, PLACES), jax.jit(program)(X, PLACES))
+
+
+def test_a_program_in_pieces_with_donation(gpu, monkeypatch):
+    def step(xs, y):
+        scale = y.max()
+        return [x - scale * y for x in xs]
+
+    monkeypatch.setattr(pieces, "LARGEST_WHOLE", 0)
+    monkeypatch.setattr(pieces, "PIECE_SIZE", 6)
+    f = jaxmx.jit(step, target="sm_86", donate_argnums=0)
+    xs = f(f([jax.numpy.array(X + place) for place in range(4)], X), X)
+    np.testing.assert_array_equal(xs, [X + place - 2 * 63 * X for place in range(4)])
