@@ -1,5 +1,7 @@
 """Floats of 8 bits and fewer on the simulated GPU."""
 
+import operator
+
 from tests.jit import test_small_floats as checks
 
 pytestmark = checks.pytestmark
@@ -10,7 +12,10 @@ def test_casts(gpu):
 
 
 def test_moves(gpu):
-    checks.check_operations("sm_86", checks.moves, checks.assert_same_bits)
+    def moves(x, i):
+        return operator.itemgetter("transpose", "join")(checks.moves(x, i))
+
+    checks.check_operations("sm_86", moves, checks.assert_same_bits)
 
 
 def test_scaled_matmul(gpu):

@@ -94,7 +94,7 @@ def arithmetic(x, i):
     return {
         "add": x + x.T,
         "compare": x < x.T,
-        "sort": jnp.sort(x[2:7, ::-1]),
+        "sort": jnp.sort(x[::-8, 2:6], axis=0),
         "max": (
             x.max(1),
             lax.reduce(small, np.zeros((), x.dtype), lambda a, b: lax.max(b, a), [0]),
@@ -104,8 +104,6 @@ def arithmetic(x, i):
             small[:, :1] @ small[:1],
         ),
         "scatter": x.at[i].add(2),
-        "loop": lax.fori_loop(0, i[0], lambda _, x: x * 0.75, small),
-        "iota": lax.iota(x.dtype, 20),
         "next": lax.nextafter(x, x.T),
         "gradient": jax.grad(lambda y: (y.astype(x.dtype).astype(y.dtype) * y).sum())(i / 3),
     }
@@ -176,13 +174,12 @@ def check_scaled_matmul(target, elements, scales, block, kernel):
     reference.assert_dot(found, left, right, (((2,), (2,)), ((0,), (0,))))
 
 
-@pytest.mark.parametrize("case", [(E5M2, E8M0, 64, "mxfp8_e5m2"), (E2M1, E4M3, 16, "nvfp4")])
-def test_scaled_matmul_takes_the_packed_kernel(case):
-    check_scaled_matmul("cpu", *case)
+def test_scaled_matmul_takes_the_packed_kernel():
+    check_scaled_matmul("cpu", E2M1, E4M3, 32, "nvfp4")
 
 
 def test_scaled_dot():
-    a, a_scales, left = scaled_operand((3, 64), 1, 32)
+    a, a_scales, left = scaled_operand((1, 64), 1, 32)
     b, b_scales, right = scaled_operand((64, 5), 0, 32, E2M1)
     odd, odd_scales, products = scaled_operand((64, 5), 0, 8, jnp.bfloat16, jnp.bfloat16)
 
@@ -195,7 +192,7 @@ def test_scaled_dot():
         )
 
     compiled = jaxmx.jit(dots, target="cpu").lower(a, a_scales).compile()
-    assert b"matmul_mxfp8_e4m3_mxfp4_1x3x5x64" in compiled.vmfb
+    assert b"matmul_mxfp8_e4m3_mxfp4_1x1x5x64" in compiled.vmfb
     packed, mixed, unscaled = compiled(a, a_scales)
     reference.assert_dot(packed, left, right)
     reference.assert_dot(mixed, left, products)

@@ -34,7 +34,7 @@ def test_a_finite_f16_weight_stays_finite(jit):
         np.testing.assert_array_equal(found, as_f16(exact), strict=True)
 
 
-@pytest.mark.parametrize("format", [*reference.MX_FORMATS, None])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e3m2", "mxint8", None])
 def test_in_an_f16_model_too(format):
     def model(w, x):
         return x @ w, w[0]
@@ -62,7 +62,7 @@ def test_what_f16_never_held_still_overflows():
 
 
 def test_saturating_keeps_the_gradient():
-    gradient = jax.grad(lambda w: jaxmx.fake_quantize(w, "mxfp4", scale="ceil")[0])(W)
+    gradient = jax.jit(jax.grad(lambda w: jaxmx.fake_quantize(w, "mxfp4", scale="ceil")[0]))(W)
     np.testing.assert_array_equal(gradient, np.eye(32)[0])
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 from jax.extend.core.primitives import closed_call_p
 
@@ -95,7 +96,8 @@ class _Rewriter:
         has_body = any(jaxprs_in_params(params)) and primitive.name not in _ARITHMETIC_SCATTERS
         if not has_body and primitive.name not in _MOVES.split():
             avals = (tuple(atom.aval for atom in atoms) for atoms in (operands, results))
-            body = self._call_of(primitive, tuple(equation.params.items()), *avals)
+            with source_info_util.user_context(equation.source_info.traceback):
+                body = self._call_of(primitive, tuple(equation.params.items()), *avals)
             primitive, params = closed_call_p, {"call_jaxpr": body}
         elif params.get("fill_value") is not None:
             params["fill_value"] = int(_codes(params["fill_value"], results[0].aval.dtype))  # type: ignore[attr-defined]
