@@ -25,7 +25,8 @@ def test_a_fresh_import_has_literals_and_loads_nothing_heavy():
 
 def test_only_jax_private_asks_what_this_jax_has():
     """ruff bans JAX's version number elsewhere, but cannot see a probe for one of its names."""
-    probe = re.compile(r"\b(getattr|hasattr)\(\s*(jax|jnp|lax)\b")
+    # hasattr, or getattr with a default.
+    probe = re.compile(r"hasattr\(\s*(jax|jnp|lax)\b|getattr\(\s*(jax|jnp|lax)\b([^,()]*,){2}")
     files = Path(jaxmx.__file__).parent.rglob("*.py")
     probing = {file for file in files if probe.search(file.read_text(encoding="utf-8"))}
     assert {file.parent.name for file in probing} == {"jax_private"}

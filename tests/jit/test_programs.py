@@ -37,9 +37,7 @@ def test_dots_with_every_algorithm():
     assert algorithms.wrong_dots(algorithms.drawn(seed=0), "cpu") == []
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype"), [*((name, "float32") for name in ["gamma"])]
-)
+@pytest.mark.parametrize(("family", "dtype"), [*((name, "float32") for name in ["gamma"])])
 def test_special_functions_near_their_poles_and_zeros(family, dtype):
     assert special.misses(special.FAMILIES[family], dtype, "cpu") == []
 
