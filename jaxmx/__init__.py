@@ -22,4 +22,5 @@ from jaxmx.primitives.quantize import fake_quantize as fake_quantize
 from jaxmx.primitives.quantize import quantize as quantize
 from jaxmx.primitives.round_bf16 import round_bf16 as round_bf16
 from jaxmx.runtime import jit as jit
+from jaxmx.runtime.explaining import explain as explain
 from jaxmx.tensor import MXTensor as MXTensor

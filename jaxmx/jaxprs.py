@@ -18,6 +18,7 @@ from jaxmx import plain_objects
 source_info_util.register_exclusion(f"{Path(__file__).parent}{os.sep}")
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
+_REASON = "jaxmx: "
 _CALLS = ("jit", closed_call_p.name, "remat2", "custom_jvp_call", "custom_vjp_call", "composite")
 
 
@@ -87,6 +88,16 @@ def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from all_equations(inner)
+
+
+def because(reason: str) -> Any:
+    """A context whose equations carry a reason, through every transformation, to `reason_for`."""
+    return jax.named_scope(_REASON + reason)
+
+
+def reason_for(equation: JaxprEqn) -> str | None:
+    names = [scope.name for scope in equation.source_info.name_stack.stack]
+    return next((x.removeprefix(_REASON) for x in names[::-1] if x.startswith(_REASON)), None)
 
 
 def called_jaxpr(equation: JaxprEqn) -> Any:

@@ -24,12 +24,12 @@ from jaxmx.models.quantizing.weights import find_weights, is_dense_matrix
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.tensor import MXTensor, is_mx
 
-_ROUTES = ("kernel", "lookup", "decoded")
+_ROUTES = ("kernel", "across", "lookup", "decoded")
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A matrix of the model. `route` joins kernel, lookup and decoded, or is dense or unused."""
+    """A matrix of the model. `route` joins those of _ROUTES, or is dense or unused."""
 
     name: str
     shape: tuple[int, ...]

@@ -1,6 +1,6 @@
 """The one matmul: bf16 or MX operands, an f32 sum and an f32 result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,8 @@ from jaxmx.primitives.common import (
 )
 from jaxmx.primitives.dequantize import dequantize, dequantize_p, values_aval
 from jaxmx.tensor import MXTensor
+
+FindStacks = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 
 
 class Side(NamedTuple):
@@ -57,6 +59,12 @@ class Side(NamedTuple):
         *rows, blocks = arrays[1].shape
         return (*rows, blocks * self.format.block - self.padding)
 
+    def before_transpose(self, order: Sequence[int]) -> "Side | None":
+        """How a dense operand's source enters, unless that would move the result's axes."""
+        free = [order[axis] for axis in self.free(len(order))]
+        contracted, batch = (tuple(order[axis] for axis in axes) for axes in self[:2])
+        return Side(contracted, batch) if free == sorted(free) else None
+
     def __repr__(self) -> str:
         kind = "stacked " * self.stacked + (self.format.name if self.format else "dense")
         return f"{kind}(contracted={self.contracted}, batch={self.batch})"
@@ -90,10 +98,19 @@ def dot_general(a: Any, b: Any, dimension_numbers: Any) -> jax.Array:
     A dense operand is rounded to bf16. An MX operand that contracts just its block axis enters
     exactly; any other is dequantized and treated as dense. The sum and the result are f32.
     """
+    return dot_of_layers(a, b, dimension_numbers, lambda arrays: ())
+
+
+def dot_of_layers(a: Any, b: Any, dimension_numbers: Any, find_stacks: FindStacks) -> jax.Array:
+    """`dot_general`, where `find_stacks` gives what follows a stacked operand's arrays."""
     a, b = as_operand(a, "a"), as_operand(b, "b")
     lhs, rhs = _check_dimensions(a.shape, b.shape, dimension_numbers)
-    (a_arrays, lhs), (b_arrays, rhs) = _enter(a, lhs), _enter(b, rhs)
-    return dot_general_p.bind(*vary_alike(*a_arrays, *b_arrays), lhs=lhs, rhs=rhs)
+    operands, sides = [], []
+    for arrays, side in (_enter(a, lhs, b), _enter(b, rhs, a)):
+        stacks = find_stacks(arrays)
+        operands += [*arrays, *stacks]
+        sides.append(side._replace(stacked=bool(stacks)))
+    return dot_general_p.bind(*vary_alike(*operands), lhs=sides[0], rhs=sides[1])
 
 
 def as_operand(x: Any, name: str) -> Any:
@@ -103,14 +120,16 @@ def as_operand(x: Any, name: str) -> Any:
     return x if x.dtype == jnp.bfloat16 else as_f32(x, name)
 
 
-def _enter(x: Any, side: Side) -> tuple[list[Any], Side]:
+def _enter(x: Any, side: Side, other: Any) -> tuple[list[Any], Side]:
     if not isinstance(x, MXTensor):
         return [x], side
     block_axis = x.ndim + x.axis
-    if side.contracted != (block_axis,):
+    across = side.free(x.ndim) == [block_axis] and not isinstance(other, MXTensor)
+    if side.contracted != (block_axis,) and not across:
         return [dequantize(x)], side
-    batch = tuple(axis - (axis > block_axis) for axis in side.batch)
-    packed = Side((x.ndim - 1,), batch, FORMATS[x.format], x.padding)
+    in_leaves = [axis for axis in range(x.ndim) if axis != block_axis] + [block_axis]
+    contracted, batch = (tuple(map(in_leaves.index, axes)) for axes in side[:2])
+    packed = Side(contracted, batch, FORMATS[x.format], x.padding, across)
     return [x.codes, x.scales, x.factor_bits], packed
 
 

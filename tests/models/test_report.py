@@ -33,7 +33,7 @@ def test_each_layer_says_where_it_went_and_why(found):
     assert {layer.name: (layer.route, layer.reason) for layer in found.layers} == {
         "table": ("lookup", ""),
         "good": ("kernel", ""),
-        "crosswise": ("decoded", "the matmul does not contract its block axis"),
+        "crosswise": ("across", "the matmul does not contract its block axis"),
         "bent": ("decoded", "abs needs its values"),
         "$_[b]$": ("unused", ""),
         "kept": ("dense", "not quantized"),

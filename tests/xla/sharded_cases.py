@@ -44,6 +44,7 @@ def check(mesh, x_spec, w_spec, y_spec, x, w, values):
     case = x_spec, w_spec, y_spec
     assert kernels_in(compiled), case
     assert not moves_weights(compiled, K * N // 16) or moves_weights(dense, K * N // 8), case
+    assert not moves_weights(compiled, 1) or moves_weights(dense, 1), case
     assert_product(compiled(*operands), rounded(x), values)
 
 

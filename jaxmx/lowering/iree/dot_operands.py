@@ -8,14 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxmx import jaxprs
 from jaxmx.primitives.dot_general import Side, dot_general_p
 
 
-def read_as_stored(closed: ClosedJaxpr) -> ClosedJaxpr:
-    return jaxprs.map_jaxprs(closed, _rewrite)
+def read_as_stored(jaxpr: Any) -> Any:
+    return jaxprs.map_jaxprs(jaxpr, _rewrite)
 
 
 def _rewrite(jaxpr: Jaxpr) -> Jaxpr:
@@ -41,9 +41,6 @@ def _source(producer: JaxprEqn | None, side: Side) -> tuple[Any, Side] | None:
         source: Any = producer.invars[0]
         return (source, side) if source.aval.dtype in (jnp.float32, jnp.bfloat16) else None
     if producer.primitive is lax.transpose_p:
-        order = producer.params["permutation"]
-        free = [order[axis] for axis in side.free(len(order))]
-        if free == sorted(free):  # or else the result's axes would move
-            contracted, batch = (tuple(order[axis] for axis in axes) for axes in side[:2])
-            return producer.invars[0], Side(contracted, batch)
+        earlier = side.before_transpose(producer.params["permutation"])
+        return None if earlier is None else (producer.invars[0], earlier)
     return None

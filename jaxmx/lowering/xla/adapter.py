@@ -18,10 +18,12 @@ _DTYPES = calls.DTYPES | {"i8": jnp.uint8}
 def solve(problem: Problem, operands: Mapping[str, jax.Array]) -> list[jax.Array]:
     description = schedules.describe(problem)
     schedule, steps = schedules.generate(description, get_target("cpu"))
-    arrays = {x: operands[name].reshape(x.tensor.shape) for name, x in schedule.operands.items()}
+    # Nor do shapes matter to a kernel, and XLA would take bf16 through f32 to reshape it.
+    arrays = {x: operands[name] for name, x in schedule.operands.items()}
+    assert all(value.size == x.tensor.size for x, value in arrays.items())
     for step in steps:
         if isinstance(step, Transpose):
-            arrays[step.result] = arrays[step.source].swapaxes(-1, -2)
+            arrays[step.result] = arrays[step.source].reshape(step.source.tensor.shape).mT
             continue
         loading.expect(step)
         tensors = [array.tensor for array in step.results]

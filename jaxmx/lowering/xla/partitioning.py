@@ -88,10 +88,12 @@ def _sharding_rule(work: splits.Directions, shapes: Sequence[splits.Shape]) -> s
             text += whole[-1]
         return text
 
-    arrays = [
-        f"[{', '.join(map(factors, axes, shape))}]"
-        for axes, shape in zip((*work.operands, *work.results), shapes, strict=True)
-    ]
+    def mapping(place: int, axes: splits.Axes, shape: splits.Shape) -> str:
+        if place in work.minor:
+            return f"[{', '.join(factor(object(), size) for size in shape)}]"
+        return f"[{', '.join(map(factors, axes, shape))}]"
+
+    arrays = list(map(mapping, range(len(shapes)), (*work.operands, *work.results), shapes))
     operands, results = (
         ", ".join(x) for x in (arrays[: len(work.operands)], arrays[len(work.operands) :])
     )

@@ -27,6 +27,8 @@ class Directions(NamedTuple):
     results: list[Axes]
     # Directions that split only between blocks, and how many places there are to split at.
     blocks: dict[str, int]
+    # The places of operands that are too small to be worth resharding on the others' account.
+    minor: Sequence[int] = ()
 
     @property
     def summed(self) -> set[str]:
@@ -62,7 +64,7 @@ def _dot_directions(operands: Sequence[Any], lhs: Side, rhs: Side) -> Directions
     formats = [side.format for side in (lhs, rhs) if side.format]
     arrays: list[Axes] = []
     result: Axes = [f"batch{place}" for place in range(len(lhs.batch))]
-    blocks = {}
+    blocks, factors = {}, []
     for label, group, side in sides:
         shape = side.shape(group)
         free = side.free(len(shape))
@@ -72,16 +74,17 @@ def _dot_directions(operands: Sequence[Any], lhs: Side, rhs: Side) -> Directions
         axes: Axes = [names[axis] for axis in range(len(shape))]
         result += [names[axis] for axis in free]
         leaves = [axes, axes, axes[:-1]][: side.leaves]
-        arrays += leaves
-        if side.stacked:
-            arrays += [*([None, *leaf] for leaf in leaves), []]
+        for group_axes in (leaves, [[None, *leaf] for leaf in leaves])[: 1 + side.stacked]:
+            arrays += group_axes
+            factors += [len(arrays) - 1] * bool(side.format)
+        arrays += [[]] * side.stacked
         if side.format:
             blocks[names[len(shape) - 1]] = _whole_blocks(shape[-1], formats)
 
     def splittable(axes: Axes) -> Axes:
         return [None if blocks.get(name or "") == 1 else name for name in axes]
 
-    return Directions(list(map(splittable, arrays)), [splittable(result)], blocks)
+    return Directions(list(map(splittable, arrays)), [splittable(result)], blocks, factors)
 
 
 def choose_split(

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
+from jaxmx.models.interpreter import in_place
 from jaxmx.models.interpreter.packed import Packed
-from jaxmx.primitives.dot_general import Side, dot_general
+from jaxmx.primitives.dot_general import Side, dot_of_layers
 
 Sides = tuple[Side, Side]
 Dot = Callable[[Sequence[Any], Sides], jax.Array]
@@ -24,8 +25,9 @@ def as_numbers(sides: Sides) -> Any:
 
 def packed_dot(operands: Sequence[Any], sides: Sides) -> jax.Array:
     """`dot_general`, where the sides number a packed operand's axes as its tensor does."""
-    a, b = (x.tensor if isinstance(x, Packed) else x for x in operands)
-    return dot_general(a, b, as_numbers(sides))
+    tensors = (x.tensor if isinstance(x, Packed) else x for x in operands)
+    (a, lhs), (b, rhs) = map(in_place.as_stored, tensors, sides)
+    return dot_of_layers(a, b, as_numbers((lhs, rhs)), in_place.stacks_of)
 
 
 def contract(operands: Sequence[Any], sides: Sides, dot: Dot = packed_dot) -> jax.Array:

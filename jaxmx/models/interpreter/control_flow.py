@@ -6,18 +6,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmx import jaxprs
 from jaxmx.jax_private.versions import scan_counts
+from jaxmx.models.interpreter import in_place
 from jaxmx.models.interpreter.contraction import as_numbers
 from jaxmx.models.interpreter.evaluation import Interpreter, rule_for
 from jaxmx.models.interpreter.flow import PLAIN_CALLS, body_of, open_jaxpr
 from jaxmx.models.interpreter.packed import Packed, is_packed
 from jaxmx.models.interpreter.sources import SOURCES, Source
-from jaxmx.primitives.dot_general import dot_general_p
+from jaxmx.primitives.dot_general import dot_general_p, split_operands
 
 
 @rule_for(*PLAIN_CALLS)
@@ -36,16 +38,26 @@ def _jit(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[
         ]
 
     params = equation.params
-    call = run.jitted(params["jaxpr"], tuple(sources), params["name"])
-    return constrained(call(*constrained(inputs, params["in_shardings"])), params["out_shardings"])
+    inputs = constrained(inputs, params["in_shardings"])
+    if in_place.is_noted(inputs):
+        with jax.named_scope(params["name"]):
+            results = run(params["jaxpr"], inputs, sources)
+    else:
+        results = run.jitted(params["jaxpr"], tuple(sources), params["name"])(*inputs)
+    return constrained(results, params["out_shardings"])
 
 
 @rule_for("remat2")
 def _remat(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     params = equation.params
     prevent_cse = params["prevent_cse"]
+
+    def body(*passed: Any) -> list[Any]:
+        operands = [x if in_place.is_noted(x) else y for x, y in zip(inputs, passed, strict=True)]
+        return run(params["jaxpr"], operands, sources)
+
     call = jax.checkpoint(
-        lambda *inputs: run(params["jaxpr"], inputs, sources),
+        body,
         prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
         policy=params["policy"] and _counting_own_dots(params["policy"]),
     )
@@ -70,7 +82,8 @@ def _counting_own_dots(policy: Callable[..., Any]) -> Callable[..., Any]:
         if primitive is not dot_general_p:
             return policy(primitive, *avals, **params)
         numbers = as_numbers((params["lhs"], params["rhs"]))
-        return policy(lax.dot_general_p, avals[0], avals[-1], dimension_numbers=numbers)
+        (a, *_), (b, *_) = split_operands(avals, params["lhs"])
+        return policy(lax.dot_general_p, a, b, dimension_numbers=numbers)
 
     return adapted
 
@@ -98,6 +111,10 @@ def _settled(run: Interpreter, body: Any, first: int, carry: Sequence[Any]) -> l
     ]
 
 
+def _is_matrices(stack: Any) -> bool:
+    return is_packed(stack) or (stack.ndim > 2 and stack.dtype in (jnp.float32, jnp.bfloat16))
+
+
 @rule_for("scan")
 def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     params, body = equation.params, equation.params["jaxpr"]
@@ -109,7 +126,15 @@ def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list
         for x in inputs[end:]
     ]
 
-    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+    # Gradients reach a stack through its layers alone.
+    frozen = [x if is_packed(x) or not _is_matrices(x) else lax.stop_gradient(x) for x in stacks]
+    has_weights = any(map(_is_matrices, stacks))
+
+    def step(carry: list[Any], taken: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        index, slices = taken
+        for layer, stack in zip(slices, frozen, strict=True):
+            if _is_matrices(stack):
+                in_place.note_layers(layer, stack, index)
         results = run(body, [*inputs[:constants], *carry, *slices], sources)
         stacked = run.decode_all(results[carried:], "scan stacks it")
         return _settled(run, body, constants, results[:carried]), stacked
@@ -117,7 +142,7 @@ def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list
     carry, stacked = lax.scan(
         step,
         _settled(run, body, constants, inputs[constants:end]),
-        stacks,
+        (jnp.arange(params["length"], dtype=jnp.int32) if has_weights else None, stacks),
         length=params["length"],
         reverse=params["reverse"],
         unroll=params["unroll"],

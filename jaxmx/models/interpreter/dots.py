@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxmx import jaxprs
 from jaxmx.models.interpreter import ragged, views
-from jaxmx.models.interpreter.contraction import Sides, as_sides, contract, in_step
+from jaxmx.models.interpreter.contraction import Sides, as_sides, contract, in_step, packed_dot
 from jaxmx.models.interpreter.evaluation import Interpreter, Use, bind, rule_for
 from jaxmx.models.interpreter.layers import is_layer, is_real
 from jaxmx.models.interpreter.packed import Packed, is_packed
@@ -24,10 +25,14 @@ from jaxmx.tensor import MXTensor
 def _dot(run: Interpreter, equation: JaxprEqn, operands: list[Any], sources: list[Source]) -> Any:
     sides = as_sides(equation.params["dimension_numbers"])
     if rotated_operand(equation, sources) is not None:
-        return bind(equation, run.decode_all(operands, "a constant rotates it"))
+        dense = run.decode_all(operands, "a constant rotates it")
+        with jaxprs.because("it rotates a weight by a constant"):
+            return bind(equation, dense)
     operands = _decode_misaligned(run, operands, sides)
     if _is_left_alone(run, equation, operands, sources):
-        return bind(equation, run.decode_all(operands, "the dot is not one of real numbers"))
+        dense = run.decode_all(operands, "the dot is not one of real numbers")
+        with jaxprs.because("it is no layer, or it asks for a precision"):
+            return bind(equation, dense)
     return [_as_result(_multiply(run, equation, operands, sides, sources), equation)]
 
 
@@ -48,7 +53,7 @@ def _own_dot(run: Interpreter, equation: JaxprEqn, arrays: list[Any], sources: l
 @rule_for("ragged_dot_general")
 def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
     numbers = equation.params["ragged_dot_dimension_numbers"]
-    lhs, rhs = sides = as_sides(numbers.dot_dimension_numbers)
+    lhs, rhs = as_sides(numbers.dot_dimension_numbers)
     x, experts, sizes = inputs
     if _is_left_alone(run, equation, [x, experts], sources) or 0 in (*x.shape, *experts.shape):
         return bind(equation, run.decode_all(inputs, "the dot is not one of real numbers"))
@@ -62,7 +67,8 @@ def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: li
 
     x = run.decode(x, "ragged_dot regroups its rows")
     x = x if lhs.contracted == (1,) else x.T
-    experts = _decode_misaligned(run, [x, experts], sides)[1]
+    if is_packed(experts) and experts.axis not in rhs.contracted:
+        experts = run.decode(experts, "the matmul does not contract its block axis")
     order = (*numbers.rhs_group_dimensions, *rhs.contracted)
     experts = experts.transpose([*order, 3 - sum(order)])
     tiles = ragged.tile(sizes, len(x))
@@ -75,7 +81,19 @@ def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: li
     return [_as_result(tiles.scatter(tiled), equation)]
 
 
+def _is_read_across(run: Interpreter, operands: Sequence[Any], sides: Sides) -> bool:
+    """Whether a kernel can decode a packed operand as it reads it, as in a backward pass."""
+    packed = [(x, side) for x, side in zip(operands, sides, strict=True) if is_packed(x)]
+    if len(packed) != 1 or run.policy or run.dot is not packed_dot:
+        return False
+    ((x, side),) = packed
+    rounds_once = all(dtype in (jnp.float32, jnp.bfloat16) for dtype in x.casts)
+    return rounds_once and not x.merged and side.free(x.ndim) == [x.axis]
+
+
 def _decode_misaligned(run: Interpreter, operands: Sequence[Any], sides: Sides) -> list[Any]:
+    if _is_read_across(run, operands, sides):
+        return list(operands)
     a, b = (
         run.decode(x, "the matmul does not contract its block axis")
         if is_packed(x) and x.axis not in side.contracted
@@ -114,16 +132,21 @@ def _multiply(
 ) -> jax.Array:
     operands = list(map(_as_real, operands))
     is_incidental = not is_layer(equation, sources)
-    sources = factors(equation, sources)
+    sources, is_across = factors(equation, sources), _is_read_across(run, operands, sides)
     for x, side, source in zip(operands, sides, sources, strict=True):
-        if is_packed(x):
+        if is_packed(x) and not is_across:
             run.uses.add(Use(x.name, "kernel", is_weight=x.ndim > 1 and not is_incidental))
-        elif side.contracted and not is_incidental:
+            continue
+        if is_packed(x):
+            run.uses.add(Use(x.name, "across", "the matmul does not contract its block axis"))
+        if side.contracted and not is_incidental:
             last = max(side.contracted) - x.ndim
             lengths = (x.shape[last], _contracted_size(x, side))
             for name in source.matrices:
                 axis = {-1: -2, -2: -1}.get(last, last) if name in source.swapped else last
                 run.uses.add(Use(name, "dense", lengths=lengths, axis=axis))
+    if is_across:
+        return packed_dot(operands, sides)
     quantized = run.policy.multiply(operands, sides, sources) if run.policy else None
     return contract(operands, sides, run.dot) if quantized is None else quantized
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmx import jaxprs
-from jaxmx.models.interpreter import views
+from jaxmx.models.interpreter import in_place, views
 from jaxmx.models.interpreter.contraction import Dot, Sides, packed_dot
 from jaxmx.models.interpreter.flow import open_jaxpr
 from jaxmx.models.interpreter.packed import is_packed
@@ -21,7 +21,8 @@ class Use(NamedTuple):
     """One thing that the function does with a leaf."""
 
     name: str
-    kind: Literal["kernel", "lookup", "decoded", "dense"]  # dense: a matmul of its decoded values
+    # across: a kernel decodes it as it reads it. dense: a matmul of its decoded values.
+    kind: Literal["kernel", "across", "lookup", "decoded", "dense"]
     reason: str = ""
     is_weight: bool = False  # whether this use shows a weight that is blocked along the right axis
     lengths: tuple[int, ...] = ()  # of what a dense matmul contracts
@@ -97,7 +98,8 @@ class Interpreter:
         if not is_packed(value):
             return value
         self.uses.add(Use(value.name, "decoded", reason, is_weight))
-        return value.decode()
+        with jaxprs.because(f"{value.name or 'a weight'}: {reason}"):
+            return value.decode()
 
     def decode_all(self, values: Sequence[Any], reason: str) -> list[Any]:
         return [self.decode(value, reason) for value in values]
@@ -109,7 +111,10 @@ class Interpreter:
             operands = [jnp.asarray(x) if _is_constant(x) else x for x in operands]
             return _RULES[name](self, equation, operands, sources)
         if not has_packed:
-            return bind(equation, operands)
+            results = bind(equation, operands)
+            if len(operands) == len(results) == 1:
+                in_place.note_view(equation, *operands, *results)
+            return results
         view = views.RULES[name](equation, *operands) if name in views.RULES else None
         if view is None:
             if name == "conv_general_dilated" and is_packed(kernel := operands[1]):
@@ -121,7 +126,10 @@ class Interpreter:
             is_table = join(sources[1:]).is_given and operands[0].ndim > 1
             self.uses.add(Use(operands[0].name, "lookup", is_weight=is_table))
             return [view.decode() if is_packed(view) else view]
-        return view if equation.primitive.multiple_results else [view]
+        if equation.primitive.multiple_results:
+            return view
+        in_place.note_view(equation, operands[0], view)
+        return [view]
 
 
 def _is_constant(value: Any) -> bool:

@@ -1,0 +1,172 @@
+"""`explain`: what becomes of each matmul, quantize and dequantize of a function."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
+
+from jaxmx import jaxprs
+from jaxmx.errors import JaxmxTypeError
+from jaxmx.kernels import cpu, cuda
+from jaxmx.kernels.launch import Launch
+from jaxmx.kernels.problems import Problem
+from jaxmx.lowering import calls
+from jaxmx.lowering.iree.dot_operands import read_as_stored
+from jaxmx.lowering.xla import rules
+from jaxmx.primitives.dequantize import dequantize_p
+from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
+from jaxmx.runtime.choosing import choose_target
+from jaxmx.targets import Target, get_target
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    what: str
+    under_jax_jit: str
+    under_jaxmx_jit: str
+    count: int = 1  # of places in the program; a loop's body counts once
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """Prints as a list. `decoded` has each weight that is decoded whole, and why."""
+
+    target: str
+    operations: tuple[Operation, ...]
+    decoded: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = []
+        for operation in self.operations:
+            lines += [
+                f"{operation.count} x {operation.what}",
+                f"    jax.jit    {operation.under_jax_jit}",
+                f"    jaxmx.jit  {operation.under_jaxmx_jit}",
+            ]
+        lines.append(f"jaxmx.jit's target: {self.target}")
+        lines.append("Decoded whole:" if self.decoded else "No weight is decoded whole.")
+        lines += [f"    {text if text.isprintable() else ascii(text)}" for text in self.decoded]
+        return "\n".join(lines)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Trace `fn`, and tell how each compiler would run its matmuls. Nothing is compiled or run.
+
+    For a model, pass `jaxmx.autocast(model)`.
+    """
+    if not callable(fn):
+        raise JaxmxTypeError(f"fn must be a function, not {type(fn).__name__}")
+    closed, inputs, _ = jaxprs.trace(fn, args, kwargs)
+    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), True)
+    target, devices = choose_target("auto"), _devices(inputs)
+    operations: collections.Counter[tuple[str, str, str]] = collections.Counter()
+    decoded: dict[str, None] = {}
+    pairs = zip(_equations(jaxpr), _equations(read_as_stored(jaxpr)), strict=True)
+    for (equation, is_partly_manual), (as_stored, _) in pairs:
+        reason = jaxprs.reason_for(equation)
+        if equation.primitive is lax.dot_general_p:
+            shapes = " by ".join(_type(x.aval.dtype, x.aval.shape) for x in equation.invars)
+            what = f"matmul of {shapes}, not rounded: {reason or 'it is outside autocast'}"
+            operations[what, "XLA's own", "IREE's own"] += 1
+        elif equation.primitive in calls.RULES:
+            under_xla = _under_jax_jit(equation, devices, is_partly_manual)
+            operations[_describe(equation), under_xla, _kernels(as_stored, target)] += 1
+            if equation.primitive is dequantize_p and reason:
+                decoded[reason] = None
+    listed = tuple(Operation(*texts, count) for texts, count in operations.items())
+    return Explanation(target.level or target.name, listed, tuple(decoded))
+
+
+def _devices(inputs: Sequence[Any]) -> set[Any]:
+    shardings = (getattr(x, "sharding", None) for x in inputs)
+    placed = {device for sharding in shardings if sharding for device in sharding.device_set}
+    return placed or {jax.devices()[0]}
+
+
+def _equations(jaxpr: Any, is_partly_manual: bool = False) -> Iterator[tuple[Any, bool]]:
+    """Each equation, and whether it is in a shard_map that leaves some mesh axes to XLA."""
+    for equation in jaxpr.eqns:
+        yield equation, is_partly_manual
+        inside = is_partly_manual
+        if equation.primitive.name == "shard_map":
+            mesh = equation.params["mesh"]
+            manual = {*mesh.manual_axes, *equation.params["newly_manual_axes"]}
+            inside = any(size > 1 for name, size in mesh.shape.items() if name not in manual)
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _equations(inner, inside)
+
+
+def _type(kind: Any, shape: Sequence[int]) -> str:
+    name = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}.get(str(kind), kind)
+    return f"{name}[{', '.join(map(str, shape))}]"
+
+
+def _describe(equation: Any) -> str:
+    params, avals = equation.params, [x.aval for x in equation.invars]
+    if equation.primitive is dot_general_p:
+        sides = params["lhs"], params["rhs"]
+        a, b = map(_describe_operand, split_operands(avals, params["lhs"]), sides)
+        return f"matmul of {a} by {b}, summed in f32"
+    if equation.primitive is dequantize_p:
+        return f"dequantize of {_type(params['format'].name, equation.outvars[0].aval.shape)}"
+    rounding = ", stochastically" if len(avals) > 2 else ""
+    values = _type("f32", avals[0].shape)
+    return f"quantize of {values} to {params['format'].name}, scale {params['rule']}{rounding}"
+
+
+def _describe_operand(avals: Sequence[Any], side: Side) -> str:
+    text = _type(side.format.name if side.format else avals[0].dtype, side.shape(avals))
+    is_rounded = side.across or avals[0].dtype == jnp.float32
+    return text + " rounded to bf16" * is_rounded + " (a layer, read in its stack)" * side.stacked
+
+
+def _under_jax_jit(equation: JaxprEqn, devices: set[Any], is_partly_manual: bool) -> str:
+    avals = [x.aval for x in equation.invars]
+    platform = next(iter(devices)).platform
+    reason = (
+        (platform != "cpu" and f"XLA runs the kernels on the CPU alone, not on {platform}")
+        or rules.why_no_kernels()
+        or (is_partly_manual and "its shard_map leaves some mesh axes automatic")
+        or rules.why_not_worth_a_kernel(equation.primitive, avals, **equation.params)
+    )
+    if reason:
+        sides = [side for side in equation.params.values() if isinstance(side, Side)]
+        is_chunked = platform == "cpu" and len(devices) == 1
+        is_whole = any(x.format and (x.across or x.batch or not is_chunked) for x in sides)
+        return f"portable StableHLO{', which decodes the weights whole' * is_whole}: {reason}"
+    if len(devices) > 1:
+        return "a kernel on each device's share, unless that is too small to gain"
+    return _kernels(equation, get_target("cpu"))
+
+
+def _kernels(equation: JaxprEqn, target: Target) -> str:
+    avals: list[Any] = [x.aval for x in equation.invars]
+    if any(0 in aval.shape for aval in avals):
+        return "portable StableHLO: an operand is empty"
+    problems: list[Problem] = []
+
+    def note(problem: Problem, operands: Any) -> list[jax.Array]:
+        problems.append(problem)
+        return [jnp.zeros(x.shape, calls.DTYPES[x.element]) for x in problem.results]
+
+    rule = functools.partial(calls.RULES[equation.primitive], note, **equation.params)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        jax.eval_shape(rule, *map(jaxprs.bare, avals))
+    return "; then ".join(_kernel(problem, target) for problem in problems)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(problem: Problem, target: Target) -> str:
+    steps = (cuda if target.is_cuda else cpu).generate(problem, target).steps
+    roles = (
+        step.name.removeprefix(f"{problem.name}_") if isinstance(step, Launch) else "transpose"
+        for step in steps
+    )
+    return f"kernel {problem.name} ({', '.join(roles)})"

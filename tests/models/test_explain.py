@@ -1,0 +1,57 @@
+"""`explain` tells what the compilers then do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmx
+from tests.xla.programs import kernels_in, weights
+
+RNG = np.random.default_rng(0)
+PARAMS = {name: weights(RNG, 256, 256)[0] for name in ("first", "second", "bent\n")}
+PARAMS["head"] = weights(RNG, 256, 4)[0]
+X = np.ones((2, 256), np.float32)
+
+
+@jaxmx.autocast
+def model(p, x):
+    x = jax.jit(lambda x, w: x @ jnp.abs(w))(x @ p["first"] @ p["second"], p["bent\n"])
+    unused = jnp.exp(p["first"])  # noqa: F841
+    return jnp.matmul(x @ p["head"], jnp.eye(4), precision="highest")
+
+
+def test_it_names_the_kernels_that_run():
+    operations = jaxmx.explain(model, PARAMS, X).operations
+    named = [
+        operation.under_jax_jit.split()[1]
+        for operation in operations
+        for _ in range(operation.count)
+        if operation.under_jax_jit.startswith("kernel")
+    ]
+    assert sorted(named) == sorted(kernels_in(jax.jit(model).lower(PARAMS, X).compile()))
+    first, *_, small, plain = operations
+    assert first.what == "matmul of f32[2, 256] rounded to bf16 by mxfp4[256, 256], summed in f32"
+    assert first.count == 2
+    assert small.under_jax_jit == "portable StableHLO: it is too small to gain"
+    assert small.under_jaxmx_jit == "kernel matmul_f32_mxfp4_1x2x4x256 (streaming)"
+    assert "not rounded" in plain.what
+
+
+def test_it_names_each_weight_that_is_decoded_whole():
+    explanation = jaxmx.explain(model, PARAMS, X)
+    assert explanation.decoded == ("bent\n: abs needs its values",)
+    assert str(explanation).endswith("'bent\\n: abs needs its values'")
+
+
+def test_it_says_why_there_are_no_kernels(monkeypatch):
+    monkeypatch.setenv("JAXMX_XLA_KERNELS", "0")
+    gradient = jax.grad(lambda x, w: jnp.sin(x @ w).sum())
+    forward, backward = jaxmx.explain(gradient, X, PARAMS["first"]).operations
+    assert forward.under_jax_jit == "portable StableHLO: JAXMX_XLA_KERNELS is 0"
+    assert "decodes the weights whole" in backward.under_jax_jit
+
+
+def test_it_needs_a_function():
+    with pytest.raises(jaxmx.JaxmxError, match="must be a function"):
+        jaxmx.explain(PARAMS, X)

@@ -1,0 +1,114 @@
+"""Under autocast, a kernel reads a weight where it is stored: in its stack, or untransposed."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmx
+from tests.xla.programs import kernels_in, rounded, weights
+
+LAYERS, SIZE = 3, 512
+
+
+def product(x, w):
+    return x @ w
+
+
+SPELLINGS = {
+    "plain": product,
+    "jit": jax.jit(product),
+    "remat": jax.checkpoint(product),
+    "cond": lambda x, w: lax.cond(x[0, 0] > 0, product, product, x, w),
+    "heads": lambda x, w: jnp.einsum("bd,dhk->bhk", x, w.reshape(SIZE, 4, -1)).reshape(x.shape),
+}
+
+
+def stacked(layer, **options):
+    def model(stack, x):
+        return lax.scan(lambda x, w: (jnp.tanh(layer(x, w)), None), x, stack, **options)[0]
+
+    return jaxmx.autocast(model)
+
+
+def in_numpy(values, x):
+    for w in values:
+        x = np.tanh(rounded(x) @ w)
+    return x
+
+
+@pytest.fixture(scope="module")
+def operands():
+    rng = np.random.default_rng(0)
+    return *weights(rng, LAYERS, SIZE, SIZE), rng.standard_normal((2, SIZE), np.float32)
+
+
+def run_without_a_copy(model, stack, x):
+    compiled = jax.jit(model).lower(stack, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < SIZE * SIZE // 8
+    return compiled(stack, x)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_packed_layer_is_not_copied(operands, name):
+    stack, values, x = operands
+    y = run_without_a_copy(stacked(SPELLINGS[name], reverse=True), stack, x)
+    np.testing.assert_allclose(y, in_numpy(values[::-1], x), atol=0.01)
+
+
+def test_nor_is_a_dense_one_behind_a_transpose_and_a_cast(operands):
+    _, values, x = operands
+    model = stacked(lambda x, w: x @ w.astype(jnp.float32).T)
+    y = run_without_a_copy(model, jnp.asarray(values, jnp.bfloat16), x)
+    np.testing.assert_allclose(y, in_numpy(rounded(values).swapaxes(1, 2), x), atol=0.01)
+
+
+def test_jaxmx_jit_and_vmap_give_the_same(operands):
+    stack, values, x = operands
+    model, expected = stacked(product), in_numpy(values, x)
+    compiled = jaxmx.jit(model, target="cpu").lower(stack, x).compile()
+    assert b"mxfp4_of3" in compiled.vmfb
+    np.testing.assert_allclose(compiled(stack, x), expected, atol=0.01)
+    np.testing.assert_allclose(jax.vmap(model, (None, 0))(stack, x), expected, atol=0.01)
+    twice = jax.tree.map(lambda leaf: np.stack([leaf, leaf[::-1]]), stack)
+    both = jax.vmap(model, (0, None))(twice, x)
+    np.testing.assert_allclose(both, [expected, in_numpy(values[::-1], x)], atol=0.01)
+
+
+def test_gradients_are_those_of_the_unrolled_layers(operands):
+    stack, values, x = operands
+
+    @jaxmx.autocast
+    def unrolled(stack, x):
+        for layer in range(LAYERS):
+            x = jnp.tanh(x @ stack[layer])
+        return x
+
+    def gradients(model, argnums):
+        return jax.jit(jax.grad(lambda stack, x: model(stack, x).sum(), argnums))
+
+    for w, argnums in ((stack, (1,)), (np.float32(values), (0, 1))):
+        found, expected = (gradients(f, argnums)(w, x) for f in (stacked(product), unrolled))
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=0.01)
+    compiled = gradients(stacked(product), 1).lower(stack, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < SIZE * SIZE // 2
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+def test_each_device_reads_its_share_of_the_stack(operands, kind):
+    stack, values, x = operands
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(kind,))
+    specs = stack.partition_spec(P(None, "d"))
+    placed = jax.device_put(stack, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    layer = lambda x, w: jnp.matmul(x, w, out_sharding=P() if kind is AxisType.Explicit else None)  # noqa: E731
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(stacked(layer)).lower(placed, x).compile()
+        np.testing.assert_allclose(compiled(placed, x), in_numpy(values, x), atol=0.01)
+    assert kernels_in(compiled) == [f"matmul_f32_mxfp4_of3_1x2x{SIZE}x{SIZE // 2}"]
+    assert not re.search(r" u(8|32)\S+ all-gather", compiled.as_text())
