@@ -124,6 +124,8 @@ def decode_section(model, params, quantized, tokens, rounds):
     capacity = len(tokens)
     baseline, f32 = fastest_f32(model, params, capacity)
     decoders = {baseline: f32, OURS: Decoder(model, tasks.compile_step(model), quantized, capacity)}
+    under_xla = jax.jit(jaxmx.autocast(model.step), donate_argnums=1)
+    decoders["jax.jit mxfp4"] = Decoder(model, under_xla, quantized, capacity)
     with tempfile.TemporaryDirectory() as folder:
         try:
             decoders["llama.cpp mxfp4"] = llama_cpp_decoder(model, quantized, capacity, folder)

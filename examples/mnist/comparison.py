@@ -19,6 +19,8 @@ from training import BATCH, Model
 
 import jaxmx
 
+TURNS, CALLS_IN_TURN = 15, 40
+
 
 class Row(NamedTuple):
     format: str
@@ -40,18 +42,30 @@ def compare(
     test: digits.Split,
     activation: Callable[[Any], Any] = lambda x: x,
 ) -> list[Row]:
-    """Print a row for each set of weights. The one named f32 runs on plain JAX, as the baseline."""
-    rows = []
-    for format, params in weights.items():
-        is_plain = format == "f32"
-        compiled = jax.jit(model) if is_plain else jaxmx.jit(jaxmx.autocast(model))
-        linear = jax.jit(lambda x, w, b: x @ w + b) if is_plain else jaxmx.jit(jaxmx.linear)
-        predict = functools.partial(compiled, params)
+    """Print a row for each set of weights, and one more for mxfp4 with mxint8 activations.
+
+    All run under plain `jax.jit`. The one named f32 is the model as it was written.
+    """
+    variants = {name: (params, None) for name, params in weights.items()}
+    variants["mxfp4+mxint8"] = weights["mxfp4"], "mxint8"
+    predictors, errors = {}, {}
+    for name, (params, activations) in variants.items():
+        cast = functools.partial(jaxmx.autocast, activations=activations)
+        cast = (lambda function: function) if name == "f32" else cast
+        predictors[name] = functools.partial(jax.jit(cast(model)), params)
+        errors[name] = worst_error(
+            jax.jit(cast(dense)), params, test.images, activation, activations
+        )
+    times, rows = seconds(predictors, test), []
+    for name, (params, _) in variants.items():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
-        error = worst_error(linear, params, test.images, activation)
-        rows.append(Row(format, accuracy(predict, test), size, seconds(predict, test), *error))
+        rows.append(Row(name, accuracy(predictors[name], test), size, times[name], *errors[name]))
     show(rows)
     return rows
+
+
+def dense(layer: Any, x: jax.Array) -> jax.Array:
+    return x @ layer["w"] + layer["b"]
 
 
 def accuracy(predict: Callable[[Any], Any], test: digits.Split) -> float:
@@ -62,20 +76,30 @@ def accuracy(predict: Callable[[Any], Any], test: digits.Split) -> float:
     return 100 * float(np.mean(logits.argmax(axis=1) == test.labels))
 
 
-def seconds(predict: Callable[[Any], Any], test: digits.Split) -> float:
+def seconds(predictors: dict[str, Callable[[Any], Any]], test: digits.Split) -> dict[str, float]:
+    """Each one's median time. They take turns, so that a busy moment slows them all alike."""
     batch = jnp.asarray(np.resize(test.images, (BATCH, 784)))
-    times = timeit.repeat(lambda: predict(batch).block_until_ready(), number=1, repeat=200)
-    return statistics.median(times)
+    times: dict[str, list[float]] = {name: [] for name in predictors}
+    for _ in range(TURNS):
+        for name, predict in predictors.items():
+            timer = timeit.Timer(lambda predict=predict: predict(batch).block_until_ready())
+            times[name] += timer.repeat(CALLS_IN_TURN, number=1)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def worst_error(
-    linear: Callable[..., Any], layers: Any, x: Any, activation: Callable[[Any], Any]
+    linear: Callable[..., Any],
+    layers: Any,
+    x: Any,
+    activation: Callable[[Any], Any],
+    activations: str | None,
 ) -> tuple[float, float]:
     """Of all layers' outputs, the error against float64 that is nearest its bound, and that."""
     worst = []
     for layer in layers:
         w, b = layer["w"], layer["b"]
-        y = np.asarray(linear(x, w, b))
+        y = np.asarray(linear(layer, x))
+        x = jaxmx.fake_quantize(x, activations, scale="rceil") if activations else x
         decoded = jaxmx.dequantize(w) if isinstance(w, jaxmx.MXTensor) else w
         exact = np.asarray(x, float) @ np.asarray(decoded, float) + np.asarray(b, float)
         errors, bounds = abs(y - exact), np.asarray(jaxmx.linear_error_bound(x, w, b))
@@ -87,17 +111,19 @@ def worst_error(
 
 
 def show(rows: list[Row]) -> None:
-    table = Table("weights", box=box.SIMPLE_HEAD)
-    for title in ("accuracy", "bytes", f"time / {BATCH}", "worst error", "its bound"):
+    table = Table("weights", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for title in ("accuracy", "bytes", f"time / {BATCH}", "speed", "worst error", "its bound"):
         table.add_column(title, justify="right")
     for row in rows:
         measured = f"{row.accuracy:.2f}%", f"{row.bytes:,}", f"{row.seconds * 1e6:,.0f} us"
-        table.add_row(row.format, *measured, f"{row.error:.2e}", f"{row.bound:.2e}")
+        speed = f"{rows[0].seconds / row.seconds:.2f}x"
+        table.add_row(row.format, *measured, speed, f"{row.error:.2e}", f"{row.bound:.2e}")
     Console().print(table)
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
     """Save a picture of accuracy against size."""
+    rows = rows[:-1]  # the last has the weights of the one before it
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel="size (kB)", ylabel="test accuracy (%)")
     axes.plot([row.bytes / 1000 for row in rows], [row.accuracy for row in rows], "o-")

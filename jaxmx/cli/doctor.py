@@ -7,10 +7,11 @@ import typer
 from rich.console import Console
 
 from jaxmx.errors import DeviceError, JaxmxError
+from jaxmx.lowering.xla.rules import why_no_kernels
 from jaxmx.runtime import cuda_cards, selfcheck
 from jaxmx.targets import get_target
 
-PACKAGES = ("jaxmx", "jax", "jaxlib", "numpy", "iree-base-compiler", "iree-base-runtime")
+PACKAGES = ("jaxmx", "jax", "jaxlib", "llvmlite", "numpy", "iree-base-compiler", "iree-base-runtime")
 
 
 def doctor() -> None:
@@ -24,6 +25,9 @@ def doctor() -> None:
     console.print("Devices", style="bold")
     cpu = get_target("cpu")
     console.print(f"  {'cpu':<20}{cpu.level}")
+    reason = why_no_kernels()
+    verdict = f"runs no kernels: {reason}" if reason else "runs the kernels on the CPU"
+    console.print(f"  {'jax.jit':<20}{verdict}")
     targets = ["cpu", *_show_gpus(console)]
 
     failures = 0

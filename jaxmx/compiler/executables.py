@@ -52,7 +52,8 @@ return
 
 def cpu_dispatch(launch: Launch) -> str:
     x, y = launch.grid
-    # With empty workgroups in between, a claim holds one real one, and a late thread gets less.
+    # A thread that claimed eight real workgroups would leave the others idle at the end. So the
+    # grid is stretched, and only every eighth workgroup does anything.
     spacing = CLAIMED_TOGETHER if x * y >= 2 * CLAIMED_TOGETHER else 1
     memrefs = [binding.memref for binding in (*launch.inputs, *launch.outputs)]
     return _CPU_DISPATCH.format(

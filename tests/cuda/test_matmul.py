@@ -1,9 +1,11 @@
 """The matmul kernels, simulated."""
 
+import functools
 import re
 
 import hypothesis
 import hypothesis.strategies as st
+import jax
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from jaxmx.kernels.cuda.plan import MMA_COLUMNS, WARP_ROWS, plan_matmul
 from jaxmx.runtime import reference
 from tests.cuda.operands import assert_product, dense, operand, packed, roles, times_transposed
 from tests.cuda.simulator import PtxError
+from tests.kernels.operands import check_backward
 
 
 def run_products(gpu, pairs, target="sm_86", function=times_transposed):
@@ -187,3 +190,25 @@ def test_a_kernel_that_is_broken_on_purpose_is_caught(gpu, batch, old, new, mess
     gpu.edit = lambda ptx: re.sub(old, new, ptx)
     with pytest.raises(PtxError if message else AssertionError, match=message):
         run_products(gpu, pairs)
+
+
+def test_the_backward_pass_through_packed_weights(gpu):
+    cases = [("nvfp4", 2, 3, 45, 75), ("mxfp6_e3m2", 1, 20, 50, 40)]
+    check_backward(np.random.default_rng(0), cases, functools.partial(jaxmx.jit, target="sm_86"))
+    assert roles(gpu).count("decode") == 2
+
+
+@pytest.mark.parametrize("kind", ["mxfp6_e2m3", "nvfp4", "f32"])
+def test_a_scan_reads_each_layer_from_its_stack(gpu, kind):
+    random = np.random.default_rng(0)
+    (stack, layers), (x, values) = operand(random, (3, 7, 75), kind), dense(random, (2, 75))
+
+    @jaxmx.autocast
+    def products(stack, x):
+        return jax.lax.scan(lambda _, w: (None, x @ w.T), None, stack)[1]
+
+    found = jaxmx.jit(products, target="sm_86")(stack, x)
+    gpu.raise_errors()
+    assert sum(f"{kind}_of3" in launch.name for launch in gpu.launches) == 3
+    for result, w in zip(found, layers, strict=True):
+        assert_product(result, values, w)

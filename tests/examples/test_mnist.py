@@ -40,9 +40,9 @@ def run_script(name, *options, cwd):
 def read_table(result):
     """Each format's accuracy, bytes, error and bound."""
     assert result.returncode == 0, result.stderr
-    rows = re.findall(r"(\w+) +([\d.]+)% +([\d,]+) +[\d,]+ us +(\S+) +(\S+)", result.stdout)
+    rows = re.findall(r"(\S+) +([\d.]+)% +([\d,]+) +[\d,]+ us +\S+x +(\S+) +(\S+)", result.stdout)
     table = {name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in rows}
-    assert list(table) == ["f32", "bf16", "mxfp8", "mxfp4"]
+    assert list(table) == ["f32", "bf16", "mxfp8", "mxfp4", "mxfp4+mxint8"]
     assert all(0 < error <= bound for _, _, error, bound in table.values())
     return table
 

@@ -1,7 +1,8 @@
 """Reading a workgroup's rows of `b` once, in the way that gets the most from memory.
 
-The rows are cut into a few bands, and a strip is one row of each. Neighbouring rows
-would interleave within a page, which defeats the hardware's prefetching when they are short.
+A kernel works on a few rows at once, a strip. If those were neighbours, and short, it would jump
+back and forth within a page, which defeats the hardware's prefetching. So the rows are cut into a
+few bands that lie far apart, and a strip is one row of each band.
 """
 
 from collections.abc import Iterator
@@ -41,7 +42,8 @@ class Bands:
             self._length = ceil_div(strips, ceil_div(strips, most))
         rows = self.count = self._length * height
         self.batch = kernel.workgroup(1, problem.batch)
-        # The last workgroup moves back to end at n. What it repeats, it writes the same.
+        # The last workgroup moves back to end at n. The rows that it then shares with its
+        # neighbour get the same values from both.
         first = minimum(kernel.workgroup(0, ceil_div(n, rows)) * rows, n - rows)
         self.first = self.batch * n + first
         self._prefetch_starts()

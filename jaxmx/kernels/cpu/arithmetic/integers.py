@@ -113,7 +113,7 @@ class StreamingIntegers(_Integers):
         picks = np.arange(len(words)).reshape(self.step_blocks, -1, 4).swapaxes(0, 1)
         scales = zero_padded(buffers.scales.load(first, count), self.step_blocks)
         scales = scales.shuffle(np.arange(self.isa.lanes) // 4).to("i32", unsigned=True)
-        # The largest scale and NaN both become infinity, which sends the sum to the slow path.
+        # The largest scale and NaN both become infinity, so the sum is then worked out anew.
         scales = (minimum(scales + SCALE_LIFT, 255) << 23).view("f32")
         return [words.shuffle(half.ravel()) for half in picks], scales
 
@@ -180,7 +180,7 @@ class _TileIntegers(_Integers):
     def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
         if not self.in_halves:
             return self._add_products(sums, [weights], [codes])
-        # These wrap on the way, and the correction brings them back.
+        # These 16-bit sums may wrap on the way. With the correction, the final one is in range.
         products = self.isa.byte_pair_products(weights.view("i8"), codes.view("i8"))
         return (sums.view("i16") + products).view("i32")
 

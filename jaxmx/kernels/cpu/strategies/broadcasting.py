@@ -32,7 +32,8 @@ class _Tile(NamedTuple):
     @classmethod
     def choose(cls, m: int, lanes: int, arithmetic: BroadcastArithmetic) -> "_Tile":
         def cost(tile: _Tile) -> float:
-            # With one vector, each product needs a load of its own. Each tile decodes `b` again.
+            # The time for each word of `b`. A tile of one vector is bound by its loads, not its
+            # products, so it counts as 1.3. Every tile decodes `b` again, which is the 0.3.
             return ceil_div(m, tile.rows) * (max(tile.vectors, 1.3) / tile.run + 0.3)
 
         counts = range(1, max(arithmetic.tile_vectors, 3) + 1)
