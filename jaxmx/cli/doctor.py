@@ -11,7 +11,15 @@ from jaxmx.lowering.xla.rules import why_no_kernels
 from jaxmx.runtime import cuda_cards, selfcheck
 from jaxmx.targets import get_target
 
-PACKAGES = ("jaxmx", "jax", "jaxlib", "llvmlite", "numpy", "iree-base-compiler", "iree-base-runtime")
+PACKAGES = (
+    "jaxmx",
+    "jax",
+    "jaxlib",
+    "llvmlite",
+    "numpy",
+    "iree-base-compiler",
+    "iree-base-runtime",
+)
 
 
 def doctor() -> None:

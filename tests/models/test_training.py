@@ -195,14 +195,12 @@ def test_lora_keeps_frozen_weights_packed_between_the_passes(formats):
         np.testing.assert_allclose(found["b"], exact["b"], atol=0.15 * abs(exact["b"]).max())
 
 
-def test_lora_decodes_each_matrix_only_for_its_own_backward_dot():
+def test_lora_decodes_no_matrix():
     gradients = adapter_gradients(jaxmx.autocast(lora_loss))
-    steps = jax.make_jaxpr(gradients)(lora(64, 3), X).eqns
-    decodes = [i for i, step in enumerate(steps) if step.primitive.name == "dequantize"]
-    assert len(decodes) == 2  # the first layer's input needs no gradient
-    for i in decodes:
-        readers = [j for j, step in enumerate(steps) if steps[i].outvars[0] in step.invars]
-        assert readers == [i + 1]
+    explanation = jaxmx.explain(gradients, lora(64, 3), X)
+    assert not any("dequantize" in operation.what for operation in explanation.operations)
+    backward = [x.count for x in explanation.operations if "mxfp4T" in x.under_jaxmx_jit]
+    assert backward == [2]  # the first layer's input needs no gradient
 
 
 def test_a_thousand_adamw_steps_leave_frozen_weights_bit_for_bit():

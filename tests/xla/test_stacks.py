@@ -61,6 +61,12 @@ def test_a_packed_layer_is_not_copied(operands, name):
     np.testing.assert_allclose(y, in_numpy(values[::-1], x), atol=0.01)
 
 
+def test_nor_is_one_that_meets_quantized_activations(operands):
+    stack, values, x = operands
+    y = run_without_a_copy(jaxmx.autocast(stacked(product).__wrapped__, None, "mxint8"), stack, x)
+    np.testing.assert_allclose(y, in_numpy(values, x), atol=0.1)
+
+
 def test_nor_is_a_dense_one_behind_a_transpose_and_a_cast(operands):
     _, values, x = operands
     model = stacked(lambda x, w: x @ w.astype(jnp.float32).T)

@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxmx import jaxprs
+from jaxmx.models.interpreter import in_place
 from jaxmx.models.interpreter.contraction import Sides, as_matrices, contract, in_step
-from jaxmx.models.interpreter.packed import Packed
+from jaxmx.models.interpreter.packed import Packed, is_packed
 from jaxmx.primitives.dot_general import Side, dot_general
 from jaxmx.primitives.quantize import fake_quantize, quantize
 
@@ -37,10 +39,19 @@ class Plan(NamedTuple):
 
 def quantized_dot(plan: Plan, operands: Sequence[Any]) -> jax.Array:
     dot = _with_plain_backward if plan.gradients.format is None else _with_quantized_backward
-    return dot(plan, *operands)
+    stacks = [in_place.stacks_of(jax.tree.leaves(x)) if is_packed(x) else [] for x in operands]
+    return dot(plan, tuple(operands), stacks)
 
 
-def _forward(plan: Plan, *operands: Any) -> jax.Array:
+def _note_again(operands: Sequence[Any], stacks: Sequence[Any]) -> None:
+    """A custom derivative traces its arguments afresh, so their stacks come in beside them."""
+    for x, arrays in zip(operands, stacks, strict=True):
+        if arrays:
+            in_place.note_layers(x, arrays[:-1], arrays[-1])
+
+
+def _forward(plan: Plan, operands: Sequence[Any], stacks: Sequence[Any]) -> jax.Array:
+    _note_again(operands, stacks)
     entered = [
         x if quantizer.format is None else Packed(quantizer(x, plan.axis(place)))
         for place, (x, quantizer) in enumerate(zip(operands, plan.quantizers, strict=True))
@@ -55,9 +66,11 @@ _with_plain_backward = jax.custom_jvp(_forward, nondiff_argnums=(0,))
 
 
 @functools.partial(_with_plain_backward.defjvp, symbolic_zeros=True)
-def _straight_through(plan: Plan, operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _straight_through(plan: Plan, arguments: Sequence[Any], all_tangents: Sequence[Any]) -> Any:
     """The derivative of the dot, at the values that the forward pass saw."""
-    result = _with_plain_backward(plan, *operands)
+    (operands, stacks), (tangents, _) = arguments, all_tangents
+    result = _with_plain_backward(plan, operands, stacks)
+    _note_again(operands, stacks)
     terms = []
     for place, tangent in enumerate(tangents):
         if not isinstance(tangent, SymbolicZero | Packed):
@@ -68,13 +81,13 @@ def _straight_through(plan: Plan, operands: Sequence[Any], tangents: Sequence[An
     return result, sum(terms[1:], terms[0]) if terms else lax.full_like(result, 0)
 
 
-def _forward_pass(plan: Plan, *operands: Any) -> Any:
-    return _with_quantized_backward(plan, *operands), operands
+def _forward_pass(plan: Plan, operands: Sequence[Any], stacks: Sequence[Any]) -> Any:
+    return _with_quantized_backward(plan, operands, stacks), operands
 
 
 def _backward_pass(plan: Plan, operands: Sequence[Any], cotangent: jax.Array) -> Any:
     """Two more MX dots, each quantizing afresh along the axis that it contracts."""
-    dense = [x.decode() if isinstance(x, Packed) else x for x in operands]
+    dense = [_decoded(x) if is_packed(x) else x for x in operands]
     a, b = map(as_matrices, dense, plan.sides)
     cotangent = cotangent.reshape(len(a), a.shape[1], b.shape[1])
     gradients: list[Any] = [None, None]
@@ -87,7 +100,12 @@ def _backward_pass(plan: Plan, operands: Sequence[Any], cotangent: jax.Array) ->
                 (((axis,), (1,)), ((0,), (0,))),
             )
             gradients[place] = _from_matrices(gradient, dense[place], plan.sides[place])
-    return tuple(gradients)
+    return tuple(gradients), None
+
+
+def _decoded(x: Packed) -> jax.Array:
+    with jaxprs.because(f"{x.name or 'a weight'}: a quantized gradient multiplies it"):
+        return x.decode()
 
 
 def _from_matrices(matrices: jax.Array, like: jax.Array, side: Side) -> jax.Array:
