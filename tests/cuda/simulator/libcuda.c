@@ -95,7 +95,7 @@ struct Function {
 // a launch and all that follows it wait for `resume`.
 enum { MOST_ARGUMENTS = 128 };
 static struct Work {
-  enum { LAUNCH, COPY, FILL, FREE } kind;
+  enum { LAUNCH, COPY, FILL, UNLOAD, FREE } kind;
   char *to, *from, *snapshot;
   size_t size, width;
   uint64_t values[MOST_ARGUMENTS];
@@ -105,11 +105,21 @@ static struct Work {
 static size_t backlog_count;
 static pthread_mutex_t stream_lock = PTHREAD_MUTEX_INITIALIZER;
 
+static void unload(struct Function *module) {
+  free(module->ptx);
+  for (struct Function *next; module; module = next) {
+    next = module->next;
+    free(module->name);
+    free(module);
+  }
+}
+
 static void perform(struct Work *w) {
   switch (w->kind) {
     case LAUNCH: machine.launch(w->function->ptx, w->function->name, w->sizes, w->values); break;
     case COPY: memmove(w->to, w->snapshot ? w->snapshot : w->from, w->size), free(w->snapshot); break;
     case FILL: for (size_t i = 0; i < w->size; i += w->width) memcpy(w->to + i, w->values, w->width); break;
+    case UNLOAD: unload(w->function); break;
     case FREE: if (remove_region(w->to) == SUCCESS) free(w->to);
   }
 }
@@ -202,15 +212,8 @@ int cuModuleGetFunction(struct Function **function, struct Function *module, con
   return SUCCESS;
 }
 
-int cuModuleUnload(struct Function *module) {
-  free(module->ptx);
-  for (struct Function *next; module; module = next) {
-    next = module->next;
-    free(module->name);
-    free(module);
-  }
-  return SUCCESS;
-}
+// In the stream's order, since a launch that waits may still need the module.
+int cuModuleUnload(struct Function *module) { return submit((struct Work){UNLOAD, .function = module}); }
 
 int cuFuncSetAttribute(struct Function *function, int attribute, int value) {
   if (attribute != 8) return NOT_SUPPORTED;  // MAX_DYNAMIC_SHARED_SIZE_BYTES
