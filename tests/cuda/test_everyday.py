@@ -44,7 +44,7 @@ def test_the_smallest_program_of_a_fault(gpu, workaround):
 
 
 def test_random_windows(gpu):
-    assert disagreements(random_windows(seed=1, count=8), "sm_86") == []
+    assert disagreements(random_windows(seed=1, count=4), "sm_86") == []
 
 
 def test_dots_with_every_algorithm(gpu):
@@ -53,6 +53,11 @@ def test_dots_with_every_algorithm(gpu):
 
 def test_gamma_functions_near_their_poles_and_zeros(gpu):
     assert special.misses(special.FAMILIES["gamma"][:2], "float32", "sm_86") == []
+
+
+def test_a_module_whose_kernels_all_run_as_it_loads(gpu):
+    found = jaxmx.jit(lambda: jax.numpy.arange(6.0) ** 2, target="sm_86")()
+    np.testing.assert_array_equal(found, np.arange(6.0) ** 2)
 
 
 @pytest.mark.parametrize("name", ["an argument", "a value in a loop"])

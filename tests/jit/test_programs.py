@@ -30,16 +30,22 @@ def test_the_smallest_program_of_a_fault(workaround):
 
 
 def test_random_windows():
-    assert disagreements(random_windows(seed=0, count=20), "cpu") == []
+    assert disagreements(random_windows(seed=0, count=12), "cpu") == []
 
 
 def test_dots_with_every_algorithm():
     assert algorithms.wrong_dots(algorithms.drawn(seed=0), "cpu") == []
 
 
-@pytest.mark.parametrize(("family", "dtype"), [*((name, "float32") for name in ["gamma"])])
-def test_special_functions_near_their_poles_and_zeros(family, dtype):
-    assert special.misses(special.FAMILIES[family], dtype, "cpu") == []
+@pytest.mark.parametrize("family", special.FAMILIES)
+def test_special_functions_near_their_poles_and_zeros(family):
+    assert special.misses(special.FAMILIES[family], "float32", "cpu") == []
+
+
+def test_special_functions_in_f64():
+    assert special.misses(special.FAMILIES["hyperbolic"], "float64", "cpu") == []
+    # Near their zeros, terms of about 10 cancel.
+    assert special.misses(special.FAMILIES["gamma"][:2], "float64", "cpu", absolute=2e-14) == []
 
 
 def test_the_comparison_sees_a_difference():

@@ -35,6 +35,7 @@ def special(name, *points, before=(), after=(), module=jax.scipy.special, exact=
 
 elementary = functools.partial(special, module=jnp)
 
+# JAX's exponential integrals are left out: on such points they do not end under jax.jit.
 FAMILIES = {
     "gamma": [
         special("gammaln", *POLES, 1, 2, 10, -2.4570247382208, -2.7476826467274),
@@ -63,12 +64,8 @@ FAMILIES = {
         special("ndtri", 0, 0.5, 1),
     ],
     "bessel": [special(name, 0, 8, -8) for name in ("i0", "i0e", "i1", "i1e")],
-    "integrals": [
-        special("expi", 0, 0.3725074107814, 2),
-        special("exp1", 0, 1),
-        special("spence", 0, 1, 2, 12.5951703698450),
-    ],
     "logarithms": [
+        special("spence", 0, 1, 2, 12.5951703698450),
         special("logit", 0, 0.5, 1),
         special("expit", 0, 80, -80),
         special("entr", 0, 1),
@@ -96,7 +93,7 @@ def around(points, dtype):
     return np.concatenate([*near, sizes, -sizes, np.linspace(-12.1, 12.1, 40)]).astype(dtype)
 
 
-def misses(functions, dtype, target):
+def misses(functions, dtype, target, absolute=0):
     """Where jaxmx.jit is further from SciPy, in float64, than rounding or jax.jit explains."""
     functions = dict(functions)
     xs = {name: around(f.points, dtype) for name, f in functions.items()}
@@ -111,7 +108,7 @@ def misses(functions, dtype, target):
         x, y, peer = (np.asarray(values, np.float64) for values in (x, found[name], xla[name]))
         with np.errstate(all="ignore"):
             exact = functions[name].exact(x)
-            allowed = 100 * info.eps * np.abs(exact) + 10 * info.tiny
+            allowed = 100 * info.eps * np.abs(exact) + 10 * info.tiny + absolute
             allowed += 4 * np.nan_to_num(np.abs(peer - exact), posinf=0)
             is_right = (np.abs(y - exact) <= allowed) & np.isfinite(exact)
             for other in (exact.astype(dtype), peer):

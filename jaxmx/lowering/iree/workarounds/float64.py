@@ -30,8 +30,8 @@ def _tanh(x: jax.Array) -> jax.Array:
 
 
 def _sinh(x: jax.Array) -> jax.Array:
-    t = jnp.expm1(x)
-    return jnp.where(jnp.abs(x) < 20, (t + t / (t + 1)) / 2, jnp.copysign(jnp.cosh(x), x))
+    t = jnp.expm1(jnp.abs(x))
+    return jnp.copysign(jnp.where(jnp.abs(x) < 20, (t + t / (t + 1)) / 2, jnp.cosh(x)), x)
 
 
 def _asinh(x: jax.Array) -> jax.Array:
