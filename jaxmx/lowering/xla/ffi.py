@@ -9,6 +9,8 @@ from typing import Any
 import jax
 
 VERSION = (0, 3)
+# Later versions add to what is here, and rename some of it. Up to this one, nothing has moved.
+NEWEST_VERSION = (0, 6)
 METADATA_EXTENSION = 1
 INSTANTIATE_STAGE = 0
 STRING_ATTRIBUTE = 4
@@ -30,6 +32,10 @@ def installed_version() -> tuple[int, ...] | None:
     except OSError:
         return None
     return tuple(map(int, re.findall(rb"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def is_supported() -> bool:
+    return VERSION <= (installed_version() or ()) <= NEWEST_VERSION
 
 
 class Api_Version(Structure):

@@ -30,7 +30,7 @@ def why_no_kernels() -> str | None:
         return "JAXMX_XLA_KERNELS is 0"
     if sys.platform != "linux":
         return "XLA runs the kernels only on Linux"
-    if ffi.installed_version() != ffi.VERSION:
+    if not ffi.is_supported():
         return "this jaxlib has a version of XLA's interface for custom calls that is new to jaxmx"
     try:
         check_runs_here(get_target("cpu"))
