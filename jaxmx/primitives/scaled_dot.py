@@ -16,7 +16,7 @@ from jaxmx.tensor import MXTensor
 
 
 def choose_rule(equation: JaxprEqn) -> Callable[..., Any] | None:
-    return _RULES.get(equation.primitive.name)
+    return RULES.get(equation.primitive.name)
 
 
 def _scaled_dot(*arrays: jax.Array, dimension_numbers: Any, preferred_element_type: Any) -> Any:
@@ -56,7 +56,7 @@ def _as_operand(elements: jax.Array, scales: jax.Array, contracted: Sequence[int
     return a * b
 
 
-_RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Any]] = {
     "scaled_dot": _scaled_dot,
     "scaled_matmul_wrapper": _scaled_matmul,
 }

@@ -192,3 +192,19 @@ def test_each_call_must_have_a_weight_of_its_own():
         assert dot_formats(lambda: cast(W, X, True)) == [(None, "mxfp4")]
         with pytest.raises(jaxmx.JaxmxError, match="no weight to quantize"):
             cast(W, X, False)
+
+
+def test_jaxs_scaled_matmuls_take_packed_operands_and_are_not_quantized_again():
+    elements = normal(9, 1, 4, 64).astype(jnp.float8_e4m3fn)
+    scales = np.exp2(np.arange(8.0).reshape(1, 4, 2)).astype(jnp.float8_e8m0fnu)
+
+    def model(w, x, a, s):
+        options = {"lhs_scale": s[0], "rhs_scale": s[0].T, "preferred_element_type": jnp.float32}
+        return jax.nn.scaled_matmul(a, a, s, s)[0], lax.scaled_dot(a[0], a[0].T, **options), x @ w
+
+    in_flight = jaxmx.autocast(model, "mxfp4", "mxint8")
+    own = ("mxfp8_e4m3", "mxfp8_e4m3")
+    assert dot_formats(in_flight, W, X, elements, scales) == [own, own, QUANTIZED]
+    values = (elements.astype(float) * scales.astype(float).repeat(32, -1))[0]
+    for result in jax.jit(lambda *args: jaxmx.autocast(model)(*args)[:2])(W, X, elements, scales):
+        np.testing.assert_allclose(result, values @ values.T, rtol=1e-4)

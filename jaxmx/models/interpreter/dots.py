@@ -15,6 +15,7 @@ from jaxmx.models.interpreter.evaluation import Interpreter, Use, bind, rule_for
 from jaxmx.models.interpreter.layers import is_layer, is_real
 from jaxmx.models.interpreter.packed import Packed, is_packed
 from jaxmx.models.interpreter.sources import Source, factors, rotated_operand
+from jaxmx.primitives import scaled_dot
 from jaxmx.primitives.common import from_f32
 from jaxmx.primitives.dot_general import Side, split_operands, unstacked
 from jaxmx.primitives.round_bf16 import round_bf16
@@ -48,6 +49,14 @@ def _own_dot(run: Interpreter, equation: JaxprEqn, arrays: list[Any], sources: l
     sides = (Side(*lhs[:2]), Side(*rhs[:2]))
     operands = _decode_misaligned(run, operands, sides)
     return [_multiply(run, equation, operands, sides, sources)]
+
+
+@rule_for(*scaled_dot.RULES)
+def _scaled(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[Source]) -> Any:
+    """Its caller has quantized the operands already, so no format applies."""
+    name = equation.primitive.name
+    dense = run.decode_all(inputs, f"{name} needs its values")
+    return [scaled_dot.RULES[name](*dense, **equation.params)]
 
 
 @rule_for("ragged_dot_general")

@@ -15,6 +15,9 @@ from jaxmx.models.interpreter.contraction import Dot, Sides, packed_dot
 from jaxmx.models.interpreter.flow import open_jaxpr
 from jaxmx.models.interpreter.packed import is_packed
 from jaxmx.models.interpreter.sources import DOTS, LOOKUPS, SOURCES, Source, is_matrix, join
+from jaxmx.primitives import scaled_dot
+
+_MATMULS = DOTS | scaled_dot.RULES.keys()
 
 
 class Use(NamedTuple):
@@ -139,8 +142,8 @@ def _is_constant(value: Any) -> bool:
 
 
 def _has_matmul(equation: core.JaxprEqn) -> bool:
-    return equation.primitive.name in DOTS or any(
-        inner.primitive.name in DOTS
+    return equation.primitive.name in _MATMULS or any(
+        inner.primitive.name in _MATMULS
         for body in core.jaxprs_in_params(equation.params)
         for inner in jaxprs.all_equations(body)
     )
