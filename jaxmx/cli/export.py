@@ -15,6 +15,7 @@ from jaxmx.checkpoints.entries import quoted
 from jaxmx.cli import arrays, terminal
 from jaxmx.cli.inspect import native_commands
 from jaxmx.cli.model_source import import_function, keeping_folder, reporting, source_file
+from jaxmx.converting.computed import is_computed_table
 from jaxmx.errors import JaxmxValueError
 from jaxmx.exports.staging import check_replaceable
 from jaxmx.exports.tensors import abstract, convert, spell
@@ -23,7 +24,9 @@ from jaxmx.files import as_path, check_not_input
 from jaxmx.formats import FORMATS
 from jaxmx.lowering.iree.closures import lift_closures
 from jaxmx.models.autocast import autocast
+from jaxmx.models.interpreter.sources import is_matrix
 from jaxmx.models.quantizing.quantize_params import quantize_params
+from jaxmx.models.quantizing.weights import is_dense_matrix
 from jaxmx.targets import CPU_LEVELS, TARGETS
 from jaxmx.tensor import is_mx
 
@@ -153,12 +156,30 @@ def _narrowed(name: str, tensor: Any) -> Any:
 
 
 def _lift_closed_over(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
-    """A function that takes the arrays that `fn` closes over as its first argument, and those."""
+    """A function that takes the arrays that `fn` closes over as its first argument, and those.
+
+    Computed tables stay closed over, so that they count as constants and not as weights.
+    """
     closed, _, rebuild = jaxprs.trace(fn, args, {})
     closed = lift_closures(closed)
+    matrices = {place: x for place, x in enumerate(closed.consts) if _is_matrix(x)}
+    tables = {place: x for place, x in matrices.items() if _is_computed(x)}
+    if len(tables) == len(matrices):  # then they are the weights, as after an orthogonal start
+        tables = {}
 
     def lifted(params: Any, *inputs: Any) -> Any:
-        return rebuild(jax.core.eval_jaxpr(closed.jaxpr, params["captured"], *inputs))
+        consts = [tables.get(place, x) for place, x in enumerate(params["captured"])]
+        return rebuild(jax.core.eval_jaxpr(closed.jaxpr, consts, *inputs))
 
     lifted.__name__ = getattr(fn, "__name__", "the function")
-    return lifted, {"captured": list(closed.consts)}
+    captured = [None if place in tables else x for place, x in enumerate(closed.consts)]
+    return lifted, {"captured": captured}
+
+
+def _is_matrix(array: Any) -> bool:
+    return is_dense_matrix(array) and is_matrix(array.shape)
+
+
+def _is_computed(array: Any) -> bool:
+    sizes = [size for size in array.shape if size > 1]
+    return len(sizes) == 2 and is_computed_table(np.asarray(array).reshape(sizes))

@@ -84,7 +84,7 @@ class Plan:
             if entry.encoded:
                 return "it is already quantized; --include rounds it again"
             if roles.is_computed(entry):
-                return "it holds a mask or a table of positions; --include quantizes it"
+                return "it holds a mask or another computed table; --include quantizes it"
         if axis != -1 and self.layout != "jaxmx":
             return f"{self.layout} only blocks the last axis; --axis -1 does so for a kernel too"
         if entry.shape[axis] % self.row_multiple:

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Collection
 
-import numpy as np
-
 from jaxmx.checkpoints.entries import Entry
+from jaxmx.converting.computed import is_computed_table
 from jaxmx.formats import Format
 
 
@@ -26,7 +25,6 @@ _OUTPUT = re.compile(
 )
 _LAYER_INDEX = re.compile(r"(^|[./_])\d+[./]")
 _PARAMETER = re.compile(r"weights?|kernel|w|embeddings?")
-_ROWS_TESTED = 64
 
 
 def _last_words(name: str) -> list[str]:
@@ -80,31 +78,8 @@ def vocabulary_matrices(entries: Collection[Entry]) -> set[str]:
 
 
 def is_computed(entry: Entry) -> bool:
-    """Whether a matrix that is not named as a parameter holds a mask or a table of positions."""
+    """Whether a matrix that is not named as a parameter holds a computed table."""
     is_one_matrix = entry.shape[:-2] in ((), (1,))
     if not is_one_matrix or _PARAMETER.fullmatch(_last_words(entry.name)[-1]):
         return False
-    rows = entry.read().reshape(entry.shape[-2:])
-    with np.errstate(all="ignore"):
-        return _is_mask(rows) or _is_position_table(rows[:_ROWS_TESTED].astype(np.float64))
-
-
-def _is_mask(rows: np.ndarray) -> bool:
-    """Zero and one other value, as in 0 and 1, or 0 and -inf."""
-    if len(np.unique(rows[0].astype(np.float64))) > 2:
-        return False
-    others = rows[rows != 0]
-    return 0 < others.size < rows.size and bool((others == others[0]).all())
-
-
-def _is_position_table(rows: np.ndarray) -> bool:
-    """Whether each column is n·a, sin(n·a) or cos(n·a) in row n, for an angle a of its own.
-
-    All three start at 0 or 1, and satisfy x[n - 1] + x[n + 1] = c·x[n] for some constant c.
-    """
-    if len(rows) < 8 or not np.isin(rows[0], (0, 1)).all() or (rows == rows[0]).all():
-        return False
-    middle, sums = rows[1:-1], rows[:-2] + rows[2:]
-    constants = np.nan_to_num((middle * sums).sum(0) / (middle * middle).sum(0))
-    # The margin is for tables that were stored in 16 bits.
-    return bool(np.linalg.norm(sums - constants * middle) < 0.02 * np.linalg.norm(middle))
+    return is_computed_table(entry.read().reshape(entry.shape[-2:]))

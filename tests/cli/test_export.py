@@ -150,3 +150,24 @@ def test_the_installed_commands():
     command = [Path(sys.executable).with_name("jaxmx"), "run", os.devnull]
     failed = subprocess.run(command, capture_output=True, text=True)
     assert failed.returncode == 1 and failed.stderr.count("\n") == 1
+
+
+TABLES = """
+import jax.numpy as jnp, numpy as np, scipy.linalg
+
+random, n = np.random.default_rng(0), np.arange(64)
+weights = random.standard_normal((64, 32))
+rotation = np.linalg.qr(random.standard_normal((32, 32)))[0]
+hadamard = scipy.linalg.hadamard(64) / 8
+cosines = np.cos(np.outer(n, n) / 9)
+filters = np.maximum(1 - abs(n[:, None] - n * 0.9) / 3, 0)
+
+def apply(x):
+    return x @ hadamard @ cosines @ filters @ np.tri(64) @ jnp.dot(weights, rotation)
+"""
+
+
+def test_computed_tables_that_a_model_closes_over_stay_dense(cli):
+    Path("tables.py").write_text(TABLES)
+    cli("export", "tables.py:apply", "--input", "2x64xf32", "--format", "mxfp4", "-o", "out")
+    assert sorted(types(cli, "out")) == ["float32"] * 5 + ["mxfp4"]
