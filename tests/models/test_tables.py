@@ -73,6 +73,14 @@ MODELS = {
         lambda p, t, i, x: jax.nn.one_hot(t, 40) @ p["embed"] @ p["w"] @ p["head"],
         "embed head",
     ),
+    "rows of the identity": (
+        lambda p, t, i, x: jnp.eye(40)[t] @ p["embed"] @ p["w"] @ p["head"],
+        "embed head",
+    ),
+    "scattered ones": (
+        lambda p, t, i, x: jnp.zeros((4, 40)).at[jnp.arange(4), t].set(1) @ p["embed"] @ p["w"],
+        "embed",
+    ),
     "scaled and normed": (
         lambda p, t, i, x: normed(8 * jnp.take(p["embed"], t, 0) * x[:, :1]) * p["gain"] @ p["w"],
         "embed",
@@ -111,6 +119,18 @@ def test_embeddings_and_heads_get_eight_bits_and_computed_tables_stay_dense(case
 
 def test_the_head_of_a_model_that_feeds_itself_gets_eight_bits(formats):
     assert formats(generate)["head"] == "mxint8"
+
+
+def test_a_tied_table_gets_eight_bits_whatever_its_values(formats):
+    assert formats(MODELS["tied"][0], PARAMS | {"embed": PARAMS["cos"]})["embed"] == "mxint8"
+
+
+@pytest.mark.usefixtures("formats")
+def test_a_python_integer_may_be_a_token_or_a_size():
+    tied = MODELS["tied"][0]
+    assert jaxmx.quantize_params(tied, PARAMS, 3, 0, X)["embed"].format == "mxint8"
+    packed = jaxmx.quantize_params(lambda p, t, n: untied(p, t[:n]), PARAMS, TOKENS, 2)
+    assert packed["head"].format == "mxint8"
 
 
 def test_an_inner_layer_that_happens_to_have_the_tables_shape_is_a_layer(formats):

@@ -53,7 +53,7 @@ def quantize_params(
     leaves = named_leaves(params)
     by_path.check(leaves)
     model = Model(fn, (params, *args))
-    tables = find_tables(model)
+    tables = find_tables(_with_integers_traced(fn, params, args) or model)
     defaults = dict.fromkeys(tables.embeddings | tables.heads, default and TABLE_FORMAT)
     formats = {name: by_path.format_for(name, defaults.get(name, default)) for name in leaves}
     weights = _wanted(find_weights(model, tables, formats.get), by_path)
@@ -91,6 +91,16 @@ def quantize_params(
     packed = {name: standing_for(t, leaves[name].dtype) for name, t in packed.items()}
     results = [packed[owners[name]] if name in owners else leaf for name, leaf in leaves.items()]
     return jax.tree.unflatten(jax.tree.structure(params, is_leaf=is_mx), results)
+
+
+def _with_integers_traced(fn: Any, params: Any, args: tuple[Any, ...]) -> Model | None:
+    """A token may be given as a Python integer, which a trace would take for a constant."""
+    if int not in map(type, args):
+        return None
+    try:
+        return Model(fn, (params, *(np.int32(x) if type(x) is int else x for x in args)))
+    except Exception:  # it needs the value, as of a size; with that, it has been traced already
+        return None
 
 
 def _progress_bar() -> Any:

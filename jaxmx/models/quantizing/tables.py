@@ -67,7 +67,9 @@ class _TrailFlow(Flow[_Trail]):
             return _Trail(result.source, layers=weights)
         if tables := _tables_of_rows(equation, sources):
             return result._replace(rows=tables)
-        if name == "eq":
+        # One-hot rows come from a comparison, from `eye(n)[ids]` or from `zeros.at[ids].set(1)`.
+        is_made_up = bool(sources) and sources[0].is_constant and not sources[0].captured
+        if name == "eq" or (name in ("gather", "scatter") and is_made_up):
             return result._replace(is_one_hot=result.source.is_given)
         if name in ("mul", "div"):
             return result._replace(rows=_rows_of_product(equation, operands))
@@ -115,8 +117,9 @@ def find_tables(model: Model) -> Tables:
 
     results = _TrailFlow().outputs(model.jaxpr, list(map(_Trail, model.sources)), visit)
     leaves = model.leaves
-    embeddings.update(looked_up & multiplied, *(result.rows for result in results))
+    embeddings.update(*(result.rows for result in results))
     embeddings = {name for name in embeddings if not _is_computed(leaves[name])}
+    embeddings |= looked_up & multiplied
     shapes = {leaves[name].shape[::step] for name in embeddings for step in (1, -1)}
     return Tables(embeddings, {name for name in leaves if leaves[name].shape in shapes} - inner)
 
