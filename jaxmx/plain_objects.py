@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator, ValuesView
@@ -53,17 +54,29 @@ def is_node(value: Any) -> bool:
     return jax.tree_util.is_tree_node(type(value))
 
 
-def walk(root: Any, *, atoms: bool = False) -> Iterator[tuple[Any, Any]]:
-    """All that `root` holds at any depth, itself first, each with the way to it."""
+def walk(root: Any, skips: Callable[[Any], bool] = is_atom) -> Iterator[tuple[Any, Any]]:
+    """All that `root` holds at any depth, itself first, each with the way to it.
+
+    `skips` tells the classes whose instances are left out.
+    """
     pending: list[tuple[Any, Any]] = [(root, None)]
     seen = {}  # keeps each value alive, and so its id its own
     while pending:
         value, trail = pending.pop()
         yield value, trail
-        if id(value) not in seen:
+        if id(value) not in seen and not _holds_only(value, skips):
             seen[id(value)] = value
-            inside = [(x, (trail, step)) for step, x in parts(value) if atoms or _is_compound(x)]
+            inside = [(x, (trail, step)) for step, x in parts(value) if not skips(type(x))]
             pending += reversed(inside)
+
+
+def _holds_only(value: Any, is_plain: Callable[[Any], bool]) -> bool:
+    """A quick way past long containers, such as a vocabulary or a list of tokens."""
+    kind = type(value)
+    if kind not in (list, tuple, set, dict):
+        return False
+    items = itertools.chain(value, value.values()) if kind is dict else value
+    return all(map(is_plain, set(map(type, items))))
 
 
 def _spell(trail: Any) -> str:
@@ -98,11 +111,6 @@ def class_data(kind: type) -> dict[str, Any]:
         for name, value in vars(base).items()
         if not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__")
     }
-
-
-def _is_compound(value: Any) -> bool:
-    kind: type = type(value)
-    return not is_atom(kind)
 
 
 def parts(value: Any) -> Iterator[tuple[Any, Any]]:

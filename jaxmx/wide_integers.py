@@ -74,13 +74,17 @@ def _reachable(root: Any) -> Iterator[Any]:
     pending, seen = [root], set()
     while pending:
         values, pending = pending, []
-        for value, _ in plain_objects.walk(values, atoms=True):
+        for value, _ in plain_objects.walk(values, _is_python_atom):
             yield value
             if type(value) is types.FunctionType and value not in seen:
                 seen.add(value)
                 if not plain_objects.is_machinery(value):
                     names = _names(value.__code__) & value.__globals__.keys()
                     pending += [value.__globals__[name] for name in names]
+
+
+def _is_python_atom(kind: type) -> bool:
+    return plain_objects.is_atom(kind) and not issubclass(kind, np.generic)
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -169,6 +169,8 @@ def _receiver(function: Any) -> Any:
 def _has_object(function: Any) -> bool:
     """Whether a function comes with an object whose arrays can be replaced between calls."""
     function = wrappers.unwrapped(function)
+    if isinstance(function, Jitted):
+        return function._has_object
     if isinstance(function, functools.partial):
         bound = [*function.args, *function.keywords.values()]
         # A bound array or pytree is closed over, as under jax.jit.

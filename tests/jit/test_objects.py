@@ -239,3 +239,34 @@ def test_a_function_argument_sees_the_new_arrays_of_what_it_closes_over():
     np.testing.assert_array_equal(apply(scale, X), 2 * X)
     model.w = full(5)
     np.testing.assert_array_equal(apply(scale, X), 5 * X)
+
+
+def test_a_method_sees_the_new_settings_of_a_part_that_holds_no_array():
+    class Gain:
+        def __init__(self):
+            self.options, self.words = {"factor": 2.0}, dict.fromkeys(map(str, range(1000)))
+
+    class Model:
+        def __init__(self):
+            self.w, self.gain = full(1), Gain()
+
+        @jaxmx.jit
+        def predict(self, x):
+            return self.w * x * self.gain.options["factor"]
+
+    model = Model()
+    np.testing.assert_array_equal(model.predict(X), 2 * X)
+    model.gain.options["factor"] = 3.0
+    np.testing.assert_array_equal(model.predict(X), 3 * X)
+
+
+def test_a_method_that_is_jitted_twice_sees_new_arrays():
+    class Model:
+        def predict(self, x):
+            return self.w * x
+
+    model = Model()
+    predict = jaxmx.jit(jaxmx.jit(model.predict))
+    for value in (2, 5):
+        model.w = full(value)
+        np.testing.assert_array_equal(predict(X), value * X)

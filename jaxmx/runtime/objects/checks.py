@@ -7,7 +7,7 @@ import functools
 import hashlib
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from jaxmx.runtime.objects import wrappers
 Found = dict[int, Any]
 Check = Callable[[Any, Found], bool]
 MISSING = object()
+_MOST_SETTINGS = 256  # a longer container is data, which would be slow to compare in each call
 
 
 class Container(NamedTuple):
@@ -97,6 +98,26 @@ def same_value(old: Any) -> Check:
     return check
 
 
+def same_settings(old: Any) -> Check:
+    """For a part of an object that holds no array, such as a dropout layer with its flag."""
+    kind: type = type(old)
+    is_code = isinstance(old, type | types.FunctionType) or plain_objects.is_machinery(kind)
+    if is_code or kind.__hash__ is not object.__hash__:
+        return same_value(old)
+    is_same, expected = same_value(old), _settings(old)
+    return lambda value, found: is_same(value, found) and _settings(value) == expected
+
+
+def _settings(root: Any) -> list[Any]:
+    return [
+        (step, kind, part)
+        for value, _ in plain_objects.walk(root)
+        if not isinstance(value, list | tuple | set | dict) or len(value) <= _MOST_SETTINGS
+        for step, part in plain_objects.parts(value)
+        if plain_objects.is_atom(kind := cast(type, type(part)))
+    ]
+
+
 def same_throughout(old: Any) -> Check:
     """For a value whose arrays are constants of the program. It reads all that the value holds."""
     expected, alive = _snapshot(old)
@@ -108,7 +129,7 @@ def _snapshot(root: Any) -> tuple[list[Any], list[Any]]:
         # What a function closes over is read once, so only the arrival of another array counts.
         arrays = [value for value, _ in plain_objects.walk(root) if plain_objects.is_array(value)]
         return list(map(id, arrays)), [root, *arrays]
-    values = [value for value, _ in plain_objects.walk(root, atoms=True)]
+    values = [value for value, _ in plain_objects.walk(root, skips=lambda _: False)]
     return list(map(_mark, values)), values
 
 

@@ -137,7 +137,10 @@ class _Recorder:
         is_watched = has_arrays or is_receiver or kind.__hash__ is None
         if is_watched and (replacement := self._stand_in(value, place)):
             return replacement
-        return value, (checks.same_throughout if has_arrays else checks.same_value)(value)
+        if has_arrays:
+            return value, checks.same_throughout(value)
+        is_argument = any(value is each for each in self._objects)  # as under jax.jit, by its hash
+        return value, (checks.same_value if is_argument else checks.same_settings)(value)
 
     def _watch_items(self, value: Any, opened: checks.Container, place: str) -> tuple[Any, Check]:
         self._opening.add(id(value))
