@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,10 +84,22 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     return Explanation(target.level or target.name, listed, tuple(decoded))
 
 
-def _devices(inputs: Sequence[Any]) -> set[Any]:
-    shardings = (getattr(x, "sharding", None) for x in inputs)
-    placed = {device for sharding in shardings if sharding for device in sharding.device_set}
-    return placed or {jax.devices()[0]}
+class _Devices(NamedTuple):
+    platform: str
+    are_several: bool
+
+
+def _devices(inputs: Sequence[Any]) -> _Devices:
+    """Where `jax.jit` would run. An abstract mesh has a size, but no devices."""
+    shardings = [sharding for x in inputs if (sharding := getattr(x, "sharding", None))]
+    sizes = [jax.sharding.get_abstract_mesh().size, *(x.num_devices for x in shardings)]
+    placed = (
+        device
+        for sharding in shardings
+        if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+        for device in sharding.device_set
+    )
+    return _Devices(next(placed, jax.devices()[0]).platform, max(sizes) > 1)
 
 
 def _equations(jaxpr: Any, is_partly_manual: bool = False) -> Iterator[tuple[Any, bool]]:
@@ -127,9 +139,9 @@ def _describe_operand(avals: Sequence[Any], side: Side) -> str:
     return text + " rounded to bf16" * is_rounded + " (a layer, read in its stack)" * side.stacked
 
 
-def _under_jax_jit(equation: JaxprEqn, devices: set[Any], is_partly_manual: bool) -> str:
+def _under_jax_jit(equation: JaxprEqn, devices: _Devices, is_partly_manual: bool) -> str:
     avals = [x.aval for x in equation.invars]
-    platform = next(iter(devices)).platform
+    platform = devices.platform
     reason = (
         (platform != "cpu" and f"XLA runs the kernels on the CPU alone, not on {platform}")
         or rules.why_no_kernels()
@@ -138,16 +150,22 @@ def _under_jax_jit(equation: JaxprEqn, devices: set[Any], is_partly_manual: bool
     )
     if reason:
         sides = [side for side in equation.params.values() if isinstance(side, Side)]
-        is_chunked = platform == "cpu" and len(devices) == 1
+        is_chunked = platform == "cpu" and not devices.are_several and not _is_symbolic(avals)
         is_whole = any(x.format and (x.across or x.batch or not is_chunked) for x in sides)
         return f"portable StableHLO{', which decodes the weights whole' * is_whole}: {reason}"
-    if len(devices) > 1:
+    if devices.are_several:
         return "a kernel on each device's share, unless that is too small to gain"
     return _kernels(equation, get_target("cpu"))
 
 
+def _is_symbolic(avals: Sequence[Any]) -> bool:
+    return not all(isinstance(size, int) for aval in avals for size in aval.shape)
+
+
 def _kernels(equation: JaxprEqn, target: Target) -> str:
     avals: list[Any] = [x.aval for x in equation.invars]
+    if _is_symbolic(avals):
+        return "a kernel, chosen once its sizes are known"
     if any(0 in aval.shape for aval in avals):
         return "portable StableHLO: an operand is empty"
     problems: list[Problem] = []

@@ -55,3 +55,19 @@ def test_it_says_why_there_are_no_kernels(monkeypatch):
 def test_it_needs_a_function():
     with pytest.raises(jaxmx.JaxmxError, match="must be a function"):
         jaxmx.explain(PARAMS, X)
+
+
+def test_sizes_may_be_symbolic():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 256"), np.float32)
+    (operation,) = jaxmx.explain(jaxmx.matmul, x, PARAMS["first"]).operations
+    assert operation.under_jax_jit.endswith("decodes the weights whole: its sizes are symbolic")
+
+
+def test_a_mesh_may_be_abstract_or_only_set():
+    mesh = jax.make_mesh((2,), ("d",))
+    x = jax.ShapeDtypeStruct(
+        X.shape, X.dtype, sharding=jax.NamedSharding(mesh.abstract_mesh, jax.P("d"))
+    )
+    assert "each device's share" in str(jaxmx.explain(jaxmx.matmul, x, PARAMS["first"]))
+    with jax.set_mesh(mesh):
+        assert "each device's share" in str(jaxmx.explain(jaxmx.matmul, X, PARAMS["first"]))

@@ -1,6 +1,7 @@
 """Plain jax.jit, and eager calls, run the generated kernels."""
 
 import threading
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -105,8 +106,9 @@ def test_many_threads_share_a_kernel(layer):
         lambda patch: patch.setattr("sys.platform", "darwin"),
         lambda patch: patch.setattr(ffi, "installed_version", lambda: (1, 0)),
         lambda patch: patch.setenv("JAXMX_CPU", "aarch64"),
+        lambda patch: patch.setattr("tempfile.gettempdir", Mock(side_effect=FileNotFoundError)),
     ],
-    ids=["switched off", "operating system", "interface", "cpu"],
+    ids=["switched off", "operating system", "interface", "cpu", "read-only"],
 )
 def test_where_no_kernel_can_run_the_code_is_portable(layer, monkeypatch, change):
     x, w, values = layer

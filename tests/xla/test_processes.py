@@ -52,6 +52,15 @@ for _ in range(2):
         print(error)
     jax.jit(jaxmx.matmul).lower(x[:1], w)  # any kernel at all registers the handler
 """
+LATE = """
+import threading
+
+def work():
+    threading.main_thread().join()
+    print(*np.unique(np.asarray(jax.jit(jaxmx.matmul)(x, w))))
+
+threading.Thread(target=work).start()
+"""
 
 
 def in_new_process(script, folder, cache="jaxmx", **variables):
@@ -74,3 +83,8 @@ def test_a_serialized_executable_runs_or_is_refused(tmp_path):
     refusal, value = result.stdout.splitlines()
     assert "jaxmx.kernel" in refusal
     assert value == "512.0"
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
+    result = in_new_process(LATE, tmp_path)
+    assert result.stdout.strip() == "512.0", result.stderr

@@ -118,3 +118,36 @@ def test_each_device_reads_its_share_of_the_stack(operands, kind):
         np.testing.assert_allclose(compiled(placed, x), in_numpy(values, x), atol=0.01)
     assert kernels_in(compiled) == [f"matmul_f32_mxfp4_of3_1x2x{SIZE}x{SIZE // 2}"]
     assert not re.search(r" u(8|32)\S+ all-gather", compiled.as_text())
+
+
+def test_a_sequence_may_have_a_symbolic_length(operands):
+    _, values, x = operands
+    w, xs = np.float32(values[0]), np.stack([x, -x, 2 * x])
+    model = jax.jit(jaxmx.autocast(lambda w, xs: lax.map(lambda x: x @ w, xs)))
+    any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"t, 2, {SIZE}"), np.float32)
+    y = jax.export.export(model)(w, any_length).call(w, xs)
+    np.testing.assert_allclose(y, rounded(xs) @ rounded(w), atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 5])
+def test_no_step_reorders_the_whole_sequence(operands, rows):
+    model = jax.jit(jaxmx.autocast(lambda w, xs: lax.map(lambda x: x.T @ w, xs)))
+    text = model.lower(operands[0][0], np.ones((77, SIZE, rows), np.float32)).as_text()
+    assert "jaxmx.kernel" in text
+    assert not re.search(r"stablehlo.transpose.*<77x", text)
+
+
+@pytest.mark.parametrize("is_loop", [True, False], ids=["scan", "unrolled"])
+def test_the_gradients_of_a_widened_weight_add_up_in_f32(is_loop):
+    """In bf16, 512 + 1 is 512."""
+
+    def loss(w, xs):
+        wide = w.astype(jnp.float32).T
+        if is_loop:
+            return lax.map(lambda x: x @ wide, xs).sum()
+        return sum((x @ wide).sum() for x in xs)
+
+    xs = np.ones((10, 1, 8), np.float32)
+    xs[-1] = 512  # the backward pass starts here
+    gradient = jax.grad(jaxmx.autocast(loss))(jnp.ones((2, 8), jnp.bfloat16), xs)
+    np.testing.assert_array_equal(np.float32(gradient), rounded(np.full((2, 8), 521)))

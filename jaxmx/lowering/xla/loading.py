@@ -7,7 +7,7 @@ that it solves. So an executable from another process finds its kernels again, o
 import ctypes
 import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from ctypes import CFUNCTYPE, POINTER, c_int64, c_uint32, c_void_p
 from typing import Any
 
@@ -117,11 +117,20 @@ def _find(kernel: str, problem: str) -> LoadedKernel:
                 _expected[kernel] = _generate_again(kernel, problem)
             calls = list(_expected.values())
             _expected.clear()
-            # LLVM gives each library one thread, so a process for each uses every core.
-            with ThreadPoolExecutor(thread_count()) as pool:
-                object_files = pool.map(lambda call: call.library.object_file(), calls)
-                _loaded.update({x.name: _load(x, next(object_files)) for x in calls})
+            for call, object_file in zip(calls, _compile(calls), strict=True):
+                _loaded[call.name] = _load(call, object_file)
         return _loaded[kernel]
+
+
+def _compile(calls: list[Call]) -> list[bytes]:
+    """LLVM gives each library one thread, so a process for each uses every core."""
+    wanted = [call.library for call in calls]
+    try:
+        with futures.ThreadPoolExecutor(thread_count()) as pool:
+            object_files = pool.map(libraries.Library.object_file, wanted)
+    except RuntimeError:  # Python starts no pool once its main thread has ended.
+        object_files = map(libraries.Library.object_file, wanted)
+    return list(object_files)
 
 
 def _generate_again(kernel: str, problem: str) -> Call:

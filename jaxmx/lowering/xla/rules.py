@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,10 @@ def why_no_kernels() -> str | None:
         check_runs_here(get_target("cpu"))
     except DeviceError:
         return "JAXMX_CPU names a CPU whose code this one cannot run"
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        return "the compiler has no temporary folder to write in; set TMPDIR"
     return None
 
 

@@ -129,6 +129,8 @@ def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list
     # Gradients reach a stack through its layers alone.
     frozen = [x if is_packed(x) or not _is_matrices(x) else lax.stop_gradient(x) for x in stacks]
     has_weights = any(map(_is_matrices, stacks))
+    for constant in inputs[:constants]:
+        in_place.keep_wide(constant)  # every step uses it
 
     def step(carry: list[Any], taken: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         index, slices = taken
@@ -143,7 +145,7 @@ def _scan(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list
         step,
         _settled(run, body, constants, inputs[constants:end]),
         (jnp.arange(params["length"], dtype=jnp.int32) if has_weights else None, stacks),
-        length=params["length"],
+        length=None if stacks else params["length"],  # JAX refuses a symbolic one
         reverse=params["reverse"],
         unroll=params["unroll"],
     )

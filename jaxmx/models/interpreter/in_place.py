@@ -28,13 +28,18 @@ class _Transposed(NamedTuple):
     order: tuple[int, ...]
 
 
-_notes: dict[int, _Layer | _Transposed] = {}
+class _Widened(NamedTuple):
+    source: jax.Array
 
 
-def _note(value: Any, note: _Layer | _Transposed) -> None:
+_Note = _Layer | _Transposed | _Widened
+_notes: dict[int, _Note] = {}
+
+
+def _note(value: Any, note: _Note) -> None:
     if isinstance(value, jax.core.Tracer) and id(value) not in _notes:
         _notes[id(value)] = note
-        weakref.finalize(value, _notes.pop, id(value))
+        weakref.finalize(value, _notes.pop, id(value), None)
 
 
 def note_layers(layers: Any, stacks: Any, index: jax.Array) -> None:
@@ -59,11 +64,11 @@ def note_view(equation: JaxprEqn, source: Any, result: Any) -> None:
     elif name == "transpose":
         _note(result, _Transposed(source, params["permutation"]))
     elif name == "convert_element_type" and _is_widening(source, result):
-        _note(result, _Transposed(source, tuple(range(result.ndim))))
+        _note(result, _Widened(source))
 
 
 def _is_widening(source: Any, result: Any) -> bool:
-    """A kernel widens bf16 itself. It also rounds to bf16, but a cast rounds the gradient too."""
+    """A kernel widens bf16 itself. A cast the other way must stay: it rounds the gradient too."""
     return (jax.typeof(source).dtype, result.dtype) == (jnp.bfloat16, jnp.float32)
 
 
@@ -77,12 +82,22 @@ def _note_reshape(source: Any, result: Any) -> None:
 
 def as_stored(x: Any, side: Side) -> tuple[Any, Side]:
     """A dot's operand, from before the transposes and widenings that a kernel can do without."""
-    while isinstance(note := _notes.get(id(x)), _Transposed):
-        earlier = side.before_transpose(note.order)
+    given = x
+    while isinstance(note := _notes.get(id(x)), _Transposed | _Widened):
+        earlier = side if isinstance(note, _Widened) else side.before_transpose(note.order)
         if earlier is None:
             break
         x, side = note.source, earlier
+    keep_wide(given)
     return x, side
+
+
+def keep_wide(x: Any) -> None:
+    """From here on, read a widened array as f32, so that its uses' gradients add up in f32."""
+    while isinstance(note := _notes.get(id(x)), _Transposed):
+        x = note.source
+    if isinstance(note, _Widened):
+        del _notes[id(x)]
 
 
 def stacks_of(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -91,7 +106,7 @@ def stacks_of(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     if len(notes) < len(arrays) or any(note.number is not notes[0].number for note in notes):
         return []
     stacks = (
-        lax.reshape(note.stack, (len(note.stack), *x.shape))
+        lax.reshape(note.stack, (note.stack.shape[0], *x.shape))
         for note, x in zip(notes, arrays, strict=True)
     )
     return [*stacks, notes[0].number]
