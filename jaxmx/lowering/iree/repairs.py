@@ -31,7 +31,7 @@ def repair(module: Any) -> None:
         if _widens_unsigned(convert) and _reaches(convert.result, _PRODUCTS):
             _hide_convert(convert)
     for product in [found for name in sorted(_PRODUCTS) for found in find(module, name)]:
-        if _widens_unlike_types(product):
+        if _widens_unlike_types(product) or _widens_grouped_kernel(product):
             _hide_type(product)
     for negate in find(module, "stablehlo.negate"):
         is_float = isinstance(negate.result.type.element_type, ir.FloatType)
@@ -192,6 +192,15 @@ def _widens_unlike_types(product: Any) -> bool:
     return any(x != y and x.width == y.width < width for x in a for y in b)
 
 
+def _widens_grouped_kernel(product: Any) -> bool:
+    """IREE takes a depthwise convolution's kernel to be of its result's type."""
+    if product.name != "stablehlo.convolution":
+        return False
+    groups = (product.attributes[f"{axis}_group_count"].value for axis in ("feature", "batch"))
+    kernel = product.operands[1]
+    return max(groups) > 1 and bool(_types_on_the_way(kernel) - {kernel.type.element_type})
+
+
 def _types_on_the_way(value: Any) -> set[Any]:
     types = set()
     while maker(value) in _MOVES:
@@ -201,11 +210,11 @@ def _types_on_the_way(value: Any) -> set[Any]:
 
 
 def _hide_type(product: Any) -> None:
-    """IREE folds both casts into the product, which CUDA cannot do. max(x, -|x|) keeps one out."""
-    x = product.operands[0]
+    """IREE folds casts into the product. max(x, -|x|) is x, and keeps the second one out."""
+    x = product.operands[1]
     with ir.InsertionPoint(product), product.location:
         lower = create("stablehlo.negate", x.type, create("stablehlo.abs", x.type, x))
-        product.operands[0] = create("stablehlo.maximum", x.type, x, lower)
+        product.operands[1] = create("stablehlo.maximum", x.type, x, lower)
 
 
 def _multiply_instead(negate: Any) -> None:

@@ -31,12 +31,13 @@ FAULTS = {
     ),
     "strides._crop_what_is_left_over": fault(lambda x: sum_pool(x, 2), counting(2)),
     "complex_numbers._convolve": fault(
-        lambda z: lax.conv(z, z[..., :2], (1,), "VALID"), counting(1, 2, 5) * np.complex64(1 + 2j)
+        lambda z: lax.conv(z, z[..., :2], (1,), "SAME"), counting(1, 2, 5) * np.complex64(1 + 2j)
     ),
-    "narrow_floats._widen_first": fault(
+    # It also needs narrow_floats._widen_first.
+    "repairs._widens_grouped_kernel": fault(
         lambda x, w: lax.conv_general_dilated(x, w, (1,), "VALID", feature_group_count=2),
         counting(1, 2, 5, dtype=jnp.bfloat16),
-        counting(4, 1, 2, dtype=jnp.bfloat16),
+        counting(2, 1, 2, dtype=jnp.bfloat16),
     ),
     "windows._winners": fault(min_pool_gradient, counting(9, dtype="uint8")),
     "gamma._in_f64": fault(lax.digamma, np.float32([-1e-8, -1e-7, -1e-6]), relative=1e-5),
@@ -44,7 +45,7 @@ FAULTS = {
         lambda x: (sum_pool(sum_pool(sum_pool(x))), sum_pool(-x)), counting(7)
     ),
     # On CUDA.
-    "repairs._hide_type": fault(
+    "repairs._widens_unlike_types": fault(
         lambda a, b: a.astype(jnp.float32) @ b.astype(jnp.float32),
         counting(3, 5, dtype=jnp.bfloat16),
         counting(5, 4, dtype=jnp.float16),
