@@ -89,8 +89,7 @@ def _as_matrices(solve: Solve, arrays: Sequence[jax.Array], side: Side) -> _Matr
     if side.stacked and (moved or (transposed and is_thin)):
         # Reordering a whole stack in every step would cost far more than copying one layer.
         return _as_matrices(solve, *unstacked(arrays, side))
-    if side.across and any(shape[axis] > 1 for axis in free[:-1]):
-        # Each line of a transposed operand has just one factor.
+    if side.needs_decoding(shape):
         leaves, side = unstacked(arrays, side)
         values = dequantize(solve, *leaves, format=side.format, padding=side.padding)  # type: ignore[arg-type]
         return _as_matrices(solve, [values], Side(side.contracted, side.batch))

@@ -10,6 +10,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
+from jaxmx import jaxprs
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.formats import FORMATS, Format
 from jaxmx.jax_private.varying import vary_alike
@@ -58,6 +59,10 @@ class Side(NamedTuple):
             return arrays[0].shape
         *rows, blocks = arrays[1].shape
         return (*rows, blocks * self.format.block - self.padding)
+
+    def needs_decoding(self, shape: Sequence[int]) -> bool:
+        """A kernel reads across blocks only if the block axis is the one free axis."""
+        return self.across and any(shape[axis] > 1 for axis in self.free(len(shape))[:-1])
 
     def before_transpose(self, order: Sequence[int]) -> "Side | None":
         """How a dense operand's source enters, unless that would move the result's axes."""
@@ -126,7 +131,8 @@ def _enter(x: Any, side: Side, other: Any) -> tuple[list[Any], Side]:
     block_axis = x.ndim + x.axis
     across = side.free(x.ndim) == [block_axis] and not isinstance(other, MXTensor)
     if side.contracted != (block_axis,) and not across:
-        return [dequantize(x)], side
+        with jaxprs.because("a weight: the matmul does not contract just its block axis"):
+            return [dequantize(x)], side
     in_leaves = [axis for axis in range(x.ndim) if axis != block_axis] + [block_axis]
     contracted, batch = (tuple(map(in_leaves.index, axes)) for axes in side[:2])
     packed = Side(contracted, batch, FORMATS[x.format], x.padding, across)
@@ -233,7 +239,8 @@ def _transpose(cotangent: Any, *operands: Any, lhs: Side, rhs: Side) -> list[Any
     is_lhs = ad.is_undefined_primal(a[0])
     (linear,), side, known, known_side = (a, lhs, b, rhs) if is_lhs else (b, rhs, a, lhs)
     if known_side.across:
-        known, known_side = as_dense(known, known_side)
+        with jaxprs.because("a weight: a matmul across its blocks is differentiated"):
+            known, known_side = as_dense(known, known_side)
 
     free, other_free = side.free(linear.aval.ndim), known_side.free(len(known_side.shape(known)))
     start = len(side.batch) + (len(free) if is_lhs else 0)

@@ -76,10 +76,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             what = f"matmul of {shapes}, not rounded: {reason or 'it is outside autocast'}"
             operations[what, "XLA's own", "IREE's own"] += 1
         elif equation.primitive in calls.RULES:
-            under_xla = _under_jax_jit(equation, devices, is_partly_manual)
+            obstacle = _why_portable(equation, devices, is_partly_manual)
+            under_xla = _under_jax_jit(equation, devices, obstacle)
             operations[_describe(equation), under_xla, _kernels(as_stored, target)] += 1
             if equation.primitive is dequantize_p and reason:
                 decoded[reason] = None
+            elif equation.primitive is dot_general_p:
+                decoded |= dict.fromkeys(_decoded_by_matmul(equation, devices, obstacle))
     listed = tuple(Operation(*texts, count) for texts, count in operations.items())
     return Explanation(target.level or target.name, listed, tuple(decoded))
 
@@ -139,20 +142,35 @@ def _describe_operand(avals: Sequence[Any], side: Side) -> str:
     return text + " rounded to bf16" * is_rounded + " (a layer, read in its stack)" * side.stacked
 
 
-def _under_jax_jit(equation: JaxprEqn, devices: _Devices, is_partly_manual: bool) -> str:
-    avals = [x.aval for x in equation.invars]
-    platform = devices.platform
-    reason = (
+def _why_portable(equation: JaxprEqn, devices: _Devices, is_partly_manual: bool) -> str | None:
+    avals, platform = [x.aval for x in equation.invars], devices.platform
+    return (
         (platform != "cpu" and f"XLA runs the kernels on the CPU alone, not on {platform}")
         or rules.why_no_kernels()
         or (is_partly_manual and "its shard_map leaves some mesh axes automatic")
         or rules.why_not_worth_a_kernel(equation.primitive, avals, **equation.params)
     )
-    if reason:
-        sides = [side for side in equation.params.values() if isinstance(side, Side)]
-        is_chunked = platform == "cpu" and not devices.are_several and not _is_symbolic(avals)
-        is_whole = any(x.format and (x.across or x.batch or not is_chunked) for x in sides)
-        return f"portable StableHLO{', which decodes the weights whole' * is_whole}: {reason}"
+
+
+def _decoded_by_matmul(equation: Any, devices: _Devices, obstacle: str | None) -> Iterator[str]:
+    avals, sides = (
+        [x.aval for x in equation.invars],
+        (equation.params["lhs"], equation.params["rhs"]),
+    )
+    in_chunks = devices == ("cpu", False) and not _is_symbolic(avals)
+    for group, side in zip(split_operands(avals, sides[0]), sides, strict=True):
+        if not side.format:
+            continue
+        weight = _type(side.format.name, side.shape(group))
+        if not _is_symbolic(group) and side.needs_decoding(side.shape(group)):
+            yield f"{weight}: vmap maps it alone, in a matmul across its blocks"
+        elif obstacle and (side.across or side.batch or not in_chunks):
+            yield f"{weight}: under jax.jit its matmul is portable, as {obstacle}"
+
+
+def _under_jax_jit(equation: JaxprEqn, devices: _Devices, obstacle: str | None) -> str:
+    if obstacle:
+        return f"portable StableHLO: {obstacle}"
     if devices.are_several:
         return "a kernel on each device's share, unless that is too small to gain"
     return _kernels(equation, get_target("cpu"))

@@ -47,9 +47,11 @@ def test_it_names_each_weight_that_is_decoded_whole():
 def test_it_says_why_there_are_no_kernels(monkeypatch):
     monkeypatch.setenv("JAXMX_XLA_KERNELS", "0")
     gradient = jax.grad(lambda x, w: jnp.sin(x @ w).sum())
-    forward, backward = jaxmx.explain(gradient, X, PARAMS["first"]).operations
+    explanation = jaxmx.explain(gradient, X, PARAMS["first"])
+    forward, _ = explanation.operations
     assert forward.under_jax_jit == "portable StableHLO: JAXMX_XLA_KERNELS is 0"
-    assert "decodes the weights whole" in backward.under_jax_jit
+    (backward,) = explanation.decoded
+    assert backward.startswith("mxfp4[256, 256]: under jax.jit its matmul is portable")
 
 
 def test_it_needs_a_function():
@@ -60,7 +62,7 @@ def test_it_needs_a_function():
 def test_sizes_may_be_symbolic():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 256"), np.float32)
     (operation,) = jaxmx.explain(jaxmx.matmul, x, PARAMS["first"]).operations
-    assert operation.under_jax_jit.endswith("decodes the weights whole: its sizes are symbolic")
+    assert operation.under_jax_jit == "portable StableHLO: its sizes are symbolic"
 
 
 def test_a_mesh_may_be_abstract_or_only_set():
@@ -71,3 +73,20 @@ def test_a_mesh_may_be_abstract_or_only_set():
     assert "each device's share" in str(jaxmx.explain(jaxmx.matmul, x, PARAMS["first"]))
     with jax.set_mesh(mesh):
         assert "each device's share" in str(jaxmx.explain(jaxmx.matmul, X, PARAMS["first"]))
+
+
+def test_it_names_what_a_matmul_itself_decodes_whole():
+    w, stack = PARAMS["first"], weights(RNG, 2, 256, 256)[0]
+
+    def backward(w, g=X):
+        return jax.vjp(lambda x: x @ w, X)[1](g)[0]
+
+    cases = {
+        "contract just its block axis": lambda: jaxmx.dot_general(stack, X, (([2], [1]), ([], []))),
+        "is differentiated": lambda: jax.grad(lambda g: backward(w, g).sum())(X),
+        "vmap maps it alone": lambda: jax.vmap(backward)(stack),
+    }
+    assert not jaxmx.explain(backward, w).decoded
+    for reason, function in cases.items():
+        (line,) = jaxmx.explain(function).decoded
+        assert reason in line

@@ -15,6 +15,7 @@ from jaxmx.errors import DeviceError, JaxmxValueError
 from jaxmx.lowering import calls, portable
 from jaxmx.lowering.xla import decoding_loop, ffi
 from jaxmx.primitives.dot_general import dot_general_p, split_operands
+from jaxmx.primitives.quantize import quantize_p
 from jaxmx.targets import check_runs_here, get_target
 
 # Below these, a kernel would save a few microseconds a call, and take half a second to compile.
@@ -53,9 +54,10 @@ def why_not_worth_a_kernel(primitive: Primitive, avals: Sequence[Any], **params:
         shape = rhs.shape(b)
         products = math.prod(lhs.shape(a)) * math.prod(shape[i] for i in rhs.free(len(shape)))
         is_small = products < LEAST_PRODUCTS
+    elif primitive is quantize_p:
+        is_small = avals[0].size < LEAST_CONVERTED
     else:
-        values = avals[0].size if "rule" in params else avals[1].size * params["format"].block
-        is_small = values < LEAST_CONVERTED
+        is_small = avals[1].size * params["format"].block < LEAST_CONVERTED
     return "it is too small to gain" if is_small else None
 
 

@@ -32,8 +32,9 @@ class Directions(NamedTuple):
 
     @property
     def summed(self) -> set[str]:
-        present = ({name for axes in arrays for name in axes} for arrays in self[:2])
-        return next(present) - next(present) - {None}  # type: ignore[return-value]
+        """The directions that the operands have, and no result has."""
+        kept = {name for axes in self.results for name in axes}
+        return {name for axes in self.operands for name in axes if name and name not in kept}
 
 
 def directions(
