@@ -19,9 +19,14 @@ def check_replaceable(path: Path, metadata: Mapping[str, Any]) -> None:
     with write_errors(path):
         if not real.exists() or (real.is_file() and real.stat().st_size == 0):
             return
+        if real.is_dir():
+            raise JaxmxFileExistsError(
+                f"cannot write {path}: it exists and is a folder; name a file, or end the path in "
+                "a slash to write into it"
+            )
         container = container_of(real)
         if container not in ("gguf", "safetensors"):
-            found = "a folder" if real.is_dir() else "not a safetensors or GGUF file"
+            found = "not a safetensors or GGUF file"
         elif container == "gguf" and gguf.part_count(metadata) != _part_count(real, path) > 1:
             found = "one part of a split model, which would no longer load"
         else:

@@ -23,6 +23,7 @@ _OUTPUT = re.compile(
     r"(^|[./])(lm_?head|head|output|out|logits|unembed[a-z]*|embed_out|proj_out|decoder"
     r"|output_(layer|projection)|logits_dense|to_logits)([./](weight|kernel|w))?([./]value)?$"
 )
+_LANGUAGE_HEAD = re.compile(r"(^|[./])(lm_?head|unembed[a-z]*|embed_out)[./](weight|kernel)$")
 _LAYER_INDEX = re.compile(r"(^|[./_])\d+[./]")
 _PARAMETER = re.compile(r"weights?|kernel|w|embeddings?")
 
@@ -63,6 +64,8 @@ def vocabulary_matrices(entries: Collection[Entry]) -> set[str]:
     """The names of the embedding tables, and of the output matrices that have a table's shape."""
     matrices = [entry for entry in entries if _is_named_matrix(entry)]
     tables = {entry.name: entry.shape for entry in matrices if is_embedding(entry.name)}
+    if not tables:  # it may be in another shard
+        return {entry.name for entry in matrices if _LANGUAGE_HEAD.search(entry.name.lower())}
     found = set(tables)
     others: dict[tuple[int, ...], list[str]] = {}
     for entry in matrices:

@@ -262,3 +262,17 @@ def test_computed_tables_stay_dense(source, output):
     write_safetensors(source, by_values | dict.fromkeys(names, noise(64, 32)) | {"z": padded})
     run(source, "-o", output)
     assert list(quantized_axes(output)) == ["z"]
+
+
+def test_the_output_matrix_gets_eight_bits_in_a_shard_without_the_table(source, output):
+    write_safetensors(source, {"lm_head.weight": noise(40, 32), "up.weight": noise(40, 32)})
+    run(source, "-o", output)
+    formats = {name: t.format for name, t in jaxmx.load_checkpoint(output).items()}
+    assert formats == {"lm_head.weight": "mxint8", "up.weight": "mxfp4"}
+
+
+def test_a_folder_as_output_needs_a_slash(source, output):
+    write_safetensors(source, {"w": noise(2, 32)})
+    output.mkdir()
+    with refused("end the path in a slash", FileExistsError):
+        run(source, "-o", output)
