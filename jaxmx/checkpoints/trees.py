@@ -1,10 +1,13 @@
 """Between pytrees and a checkpoint's entries."""
 
 import difflib
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -15,7 +18,7 @@ from jaxmx.checkpoints.writing import write_entries
 from jaxmx.errors import JaxmxTypeError, JaxmxValueError
 from jaxmx.files import PathLike
 from jaxmx.formats import get_format
-from jaxmx.plain_objects import refuse_arrays_in
+from jaxmx.plain_objects import is_machinery, refuse_arrays_in
 from jaxmx.tensor import MXTensor, is_mx
 
 _SCALARS = (bool, int, float, complex)
@@ -30,7 +33,8 @@ def save_checkpoint(
     .gguf, and otherwise "jaxmx". Nothing is rounded: a tensor that the layout cannot hold is an
     error, and then whatever was at `path` is left as it was.
     """
-    named, _ = _flatten(tree, "tree")
+    named, structure = _flatten(tree, "tree")
+    _check_static_fields(structure)
     entries = [_to_entry(name, leaf) for name, leaf in named if _is_data(leaf)]
     if named and not entries:
         raise JaxmxTypeError(
@@ -69,6 +73,31 @@ def _flatten(tree: Any, what: str) -> tuple[list[tuple[str, Any]], Any]:
         (jax.tree_util.keystr(path, simple=True, separator=".") if path else "value", leaf)
         for path, leaf in leaves
     ], structure
+
+
+def _check_static_fields(structure: Any) -> None:
+    """Flax NNX makes a field static by itself, even one that holds a layer of a plain class."""
+    owner, fields = structure.node_data() or (object, ())
+    pending = [fields]
+    while pending:
+        if isinstance(value := pending.pop(), list | tuple):
+            pending += value
+        elif _is_plain_instance(value):
+            refuse_arrays_in(value, f"a static field of a {owner.__name__}", _is_float_array)
+    for child in structure.children():
+        _check_static_fields(child)
+
+
+def _is_plain_instance(value: Any) -> bool:
+    """Not code, and not a description that goes by its value, as a Flax linen module does."""
+    kind: type = type(value)
+    is_code = inspect.isroutine(value) or isinstance(value, type | functools.partial)
+    return kind.__hash__ in (None, object.__hash__) and not (is_code or is_machinery(kind))
+
+
+def _is_float_array(value: Any) -> bool:
+    """NumPy's arrays in a static field are constants, such as a configuration's means."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _is_data(leaf: Any) -> bool:
