@@ -22,7 +22,6 @@ from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.xla import rules
 from jaxmx.primitives.dequantize import dequantize_p
 from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
-from jaxmx.runtime.choosing import choose_target
 from jaxmx.targets import Target, get_target
 
 
@@ -61,6 +60,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     For a model, pass `jaxmx.autocast(model)`.
     """
+    from jaxmx.runtime.choosing import choose_target  # it loads IREE
+
     if not callable(fn):
         raise JaxmxTypeError(f"fn must be a function, not {type(fn).__name__}")
     closed, inputs, _ = jaxprs.trace(fn, args, kwargs)
