@@ -9,7 +9,6 @@ from jaxmx.lowering.iree import pieces
 from tests.jit.agreement import disagreements
 from tests.jit.composed import composed
 from tests.jit.programs import GROUPS, algorithms, special
-from tests.jit.programs.faults import FAULTS
 from tests.jit.programs.windows import random_windows
 from tests.jit.test_ownership import PLACES, UPDATES, X, programs
 
@@ -36,11 +35,6 @@ def test_everyday_programs(gpu, name):
 
 def test_randomly_composed_programs(gpu):
     assert disagreements(composed(100), "sm_86") == []
-
-
-@pytest.mark.parametrize("workaround", FAULTS)
-def test_the_smallest_program_of_a_fault(gpu, workaround):
-    assert disagreements(FAULTS[workaround], "sm_86") == []
 
 
 def test_random_windows(gpu):

@@ -12,6 +12,7 @@ import jaxmx
 from jaxmx.compiler import cache
 from jaxmx.lowering.iree import compiling
 from jaxmx.lowering.iree.donation import Alias
+from jaxmx.lowering.iree.workarounds.flags import workaround_flags
 from jaxmx.targets import Target, cpu_target, host_features
 
 X = np.arange(3, dtype=np.float32)
@@ -136,7 +137,7 @@ def test_a_second_try_is_reported_once(folder, monkeypatch):
     run = compiling.run_compiler
 
     def fail_unless_cautious(source, flags):
-        return run(source if compiling.CAUTIOUS_FLAGS[0] in flags else b"not MLIR", flags)
+        return run(source if workaround_flags(second_try=True)[0] in flags else b"not MLIR", flags)
 
     monkeypatch.setattr(compiling, "run_compiler", fail_unless_cautious)
     with pytest.warns(UserWarning, match="fewer optimizations") as caught:

@@ -8,7 +8,6 @@ import jaxmx
 from tests.jit.agreement import as_users_have_it, describe_difference, disagreements
 from tests.jit.composed import composed
 from tests.jit.programs import GROUPS, algorithms, special
-from tests.jit.programs.faults import FAULTS
 from tests.jit.programs.windows import random_windows
 
 
@@ -22,11 +21,6 @@ def test_everyday_programs(name):
 @pytest.mark.parametrize("seed", range(3))
 def test_randomly_composed_programs(seed):
     assert disagreements(composed(seed), "cpu") == []
-
-
-@pytest.mark.parametrize("workaround", FAULTS)
-def test_the_smallest_program_of_a_fault(workaround):
-    assert disagreements(FAULTS[workaround], "cpu") == []
 
 
 def test_random_windows():

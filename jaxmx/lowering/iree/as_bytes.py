@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, ja
 from jax.extend.core.primitives import closed_call_p
 
 from jaxmx import jaxprs
+from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 from jaxmx.small_floats import decode, encode, is_small
 
 _MOVES = (
@@ -30,6 +31,7 @@ _ARITHMETIC_SCATTERS = {
 }
 
 
+@workaround_pass(*_MOVES.split(), *_ARITHMETIC_SCATTERS, without=lambda closed: closed)
 def with_floats_as_bytes(closed: ClosedJaxpr) -> ClosedJaxpr:
     return _Rewriter().visit(closed)
 

@@ -10,21 +10,14 @@ from jaxmx.compiler import cache
 from jaxmx.compiler.dumps import Dump
 from jaxmx.compiler.process import run_compiler, toolchain_digest, was_stopped
 from jaxmx.lowering.iree.donation import Aliases
+from jaxmx.lowering.iree.workarounds.flags import workaround_flags
+from jaxmx.lowering.iree.workarounds.registry import which_is_off
 from jaxmx.targets import Target
 
 COMMON_FLAGS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
-    # Constants are then computed once at loading, which spares a second run of the compiler.
-    # That run would also compile a CUDA kernel of constant operands for the CPU, and crash.
-    "--iree-opt-const-eval=false",
     "--mlir-print-op-on-diagnostic=false",
-)
-# A second try, for slower code, without the optimizations that fail most often.
-CAUTIOUS_FLAGS = (
-    "--iree-dispatch-creation-fuse-multi-use=false",
-    "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",
-    "--iree-codegen-llvmgpu-use-igemm=false",
 )
 
 
@@ -44,9 +37,12 @@ def compile_module(
     for JAXMX_DUMP.
     """
     aliases = aliases or {}
-    flags = [*COMMON_FLAGS, *target.flags, *extra_flags]
-    identity = repr((toolchain_digest(), flags, target.slow_bf16_dots, sorted(aliases.items())))
-    key = hashlib.sha256((identity + stablehlo).encode()).hexdigest()
+    off = which_is_off()
+    flags = [*COMMON_FLAGS, *workaround_flags(second_try=False), *target.flags, *extra_flags]
+    identity = repr(
+        (toolchain_digest(), flags, off, target.slow_bf16_dots, sorted(aliases.items()))
+    )
+    key = hashlib.sha256((repr(identity) + stablehlo).encode()).hexdigest()
     dump = Dump(target.name)
     if not dump.folder and (module := cache.load(key)) is not None:
         return module
@@ -59,9 +55,10 @@ def compile_module(
     with diagnostics.explaining_syntax(stablehlo, with_locations, target):
         source = resolve(stablehlo, target, aliases, dump)
     result = run_compiler(source, [*flags, *dump.flags])
-    if result.returncode and not was_stopped(result):
+    # A second try would hide the fault from a test that has switched a workaround off.
+    if result.returncode and not was_stopped(result) and (off is None or off.second_try):
         cautious = resolve(stablehlo, target, aliases, dump, cautious=True)
-        second = run_compiler(cautious, [*flags, *dump.flags, *CAUTIOUS_FLAGS])
+        second = run_compiler(cautious, [*flags, *dump.flags, *workaround_flags(second_try=True)])
         if not second.returncode:
             warnings.warn(diagnostics.describe_second_try(result, target), stacklevel=1)
             result = second

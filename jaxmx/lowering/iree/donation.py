@@ -1,8 +1,7 @@
 """What becomes of each donated argument.
 
-IREE writes a result over an argument without regard for what has yet to read it. So that is asked
-for only where one elementwise loop is the argument's sole reader. Updates of slices need no such
-care, because IREE orders those itself.
+A result that is the argument with slices updated stays in its memory. Any other result may be
+written over the argument, where that is safe.
 """
 
 import collections
@@ -13,6 +12,7 @@ import jax
 from jax.extend import core
 
 from jaxmx import jaxprs
+from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 
 _UPDATES = ("dynamic_update_slice", "scatter", "reshape")
 _ELEMENTWISE_NAMES = (
@@ -49,7 +49,7 @@ def plan(closed: core.ClosedJaxpr, donated: Sequence[int]) -> dict[int, Alias]:
         if not result.aval.size or jax.dtypes.issubdtype(result.aval.dtype, jax.dtypes.extended):
             continue
         candidates: list[tuple[Any, Any]] = (
-            [(argument, "overwrite") for argument in loops.arguments_of(result)]
+            [(argument, "overwrite") for argument in _safe_to_overwrite(result, loops)]
             if origin is None
             else [(jaxpr.invars[origin], "update")]
         )
@@ -64,6 +64,13 @@ def plan(closed: core.ClosedJaxpr, donated: Sequence[int]) -> dict[int, Alias]:
         if place not in aliases and waiting[_kind(result)]:
             aliases[place] = Alias(waiting[_kind(result)].pop(), "release")
     return aliases
+
+
+@workaround_pass(*_ELEMENTWISE_NAMES.split(), without=lambda result, loops: loops.arguments)
+def _safe_to_overwrite(result: Any, loops: "_SoleReaders") -> list[Any]:
+    """IREE writes a result over an argument even if something has yet to read that argument. So
+    the argument's only reader must be the elementwise loop that makes the result."""
+    return loops.arguments_of(result)
 
 
 def _kind(atom: Any) -> Any:
@@ -90,6 +97,7 @@ def _origins(jaxpr: Any, known: dict[int, list[int | None]]) -> list[int | None]
 
 class _SoleReaders:
     def __init__(self, jaxpr: Any) -> None:
+        self.arguments = jaxpr.invars
         self._producers = {id(v): equation for equation in jaxpr.eqns for v in equation.outvars}
         self._uses = collections.Counter(id(v) for e in jaxpr.eqns for v in e.invars)
         self._uses.update(map(id, jaxpr.outvars))

@@ -9,10 +9,10 @@ from jaxmx.compiler.dumps import Dump
 from jaxmx.errors import CompileError
 from jaxmx.kernels import cpu, cuda, stored_calls
 from jaxmx.kernels.problems import Problem
-from jaxmx.lowering.iree import adapter, ownership
+from jaxmx.lowering.iree import adapter
 from jaxmx.lowering.iree.donation import Alias, Aliases
-from jaxmx.lowering.iree.operations import end_of, find
-from jaxmx.lowering.iree.repairs import behind_barrier, repair, separate
+from jaxmx.lowering.iree.operations import find
+from jaxmx.lowering.iree.workarounds.passes import run_passes
 from jaxmx.targets import Target
 
 
@@ -22,18 +22,12 @@ def resolve(
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
-        repair(module)
-        ownership.copy_what_is_handed_on(module)
-        if cautious:
-            separate(module)
-        functions = ir.SymbolTable(module.operation)
-        donating = [(functions[name], pairs) for name, pairs in aliases.items() if pairs]
-        updatable = {argument for each in donating for argument in _updatable(*each)}
-        ownership.protect_from_updates(module, updatable)
-        ownership.free_by_counting(module)
+        run_passes(module, aliases, is_second_try=cautious)
         _resolve_calls(module, target)
-        for function, pairs in donating:
-            _alias_results(function, pairs)
+        functions = ir.SymbolTable(module.operation)
+        for name, pairs in aliases.items():
+            if pairs:
+                _alias_results(functions[name], pairs)
         dump.write("3-kernels.mlir", module)
         bytecode = io.BytesIO()
         module.operation.write_bytecode(bytecode)
@@ -80,11 +74,6 @@ def _problem_of(call: Any) -> Problem:
     return problem
 
 
-def _updatable(function: Any, aliases: dict[int, Alias]) -> set[Any]:
-    arguments = function.regions[0].blocks[0].arguments
-    return {arguments[place] for place, how in aliases.values() if how == "update"}
-
-
 def _alias_results(function: Any, aliases: dict[int, Alias]) -> None:
     """Let a function use the memory of the arguments that were donated."""
     body = function.regions[0].blocks[0]
@@ -95,12 +84,6 @@ def _alias_results(function: Any, aliases: dict[int, Alias]) -> None:
         elif how == "overwrite":
             attributes[argument]["iree.abi.output"] = ir.IntegerAttr.get(ir.IndexType.get(), result)
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
-    # IREE hands back an unchanged argument without counting that as a use, and so would update it.
-    consumed = {argument.type for argument in _updatable(function, aliases)}
-    end = end_of(body)
-    for place, value in enumerate(end.operands):
-        if value.type in consumed:
-            end.operands[place] = behind_barrier(value, end)
 
 
 def _kernel_calls(module: Any) -> list[Any]:

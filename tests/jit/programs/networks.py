@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import primitives
 
 from tests.jit.agreement import Group
 from tests.jit.programs.numbers import normal
@@ -29,6 +30,11 @@ def conv(x, w, strides=(1, 1), padding="SAME", **options):
 
 def pool(operation, initial, window, strides, padding, **options):
     return lambda x: lax.reduce_window(x, initial, operation, window, strides, padding, **options)
+
+
+def min_pool_gradient(x):
+    window = {"window_dimensions": (2,), "window_strides": (1,), "padding": ((1, 0),)}
+    return primitives.select_and_scatter_add_p.bind(x, x, select_prim=lax.le_p, **window)
 
 
 def rotary(x):
@@ -170,6 +176,7 @@ GROUPS = {
             "whole axis": pool(
                 lax.add, 0.0, (1, 9, 1, 1), (1, 1, 1, 1), ((0, 0), (8, 2), (0, 0), (0, 0))
             ),
+            "unsigned gradient": lambda x: min_pool_gradient((x.ravel() * 99).astype(jnp.uint8)),
             "product": pool(lax.mul, 1.0, (1, 2, 2, 1), (1, 1, 1, 1), "SAME"),
             "booleans": lambda x: pool(lax.bitwise_or, False, (1, 2, 2, 1), (1, 1, 1, 1), "SAME")(
                 x > 1

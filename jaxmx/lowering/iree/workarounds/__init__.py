@@ -1,6 +1,7 @@
 """What IREE gets wrong, rewritten as plain StableHLO that it gets right, or refused by name.
 
-Importing a file registers its rules. The first rule whose condition holds is the one used.
+`registry.py` lists every workaround. Importing a file here registers its lowering rules, and the
+first rule whose condition holds is the one used. `passes/` and `flags.py` have the other kinds.
 """
 
 # isort: off

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmx.lowering.iree.workarounds.refusals import refuse
-from jaxmx.lowering.iree.workarounds.rules import Operation, workaround
+from jaxmx.lowering.iree.workarounds.rules import Operation, lowering_rule, workaround
 
 _REFUSED = (
     "acos acosh asin asinh atan atan2 atanh cos cosh expm1 log1p logistic pow rsqrt sin sinh "
@@ -19,7 +19,7 @@ def _is_complex(op: Operation) -> bool:
     return op.takes(jnp.complexfloating)
 
 
-@workaround(*_REFUSED.split(), when=_is_complex)
+@lowering_rule(*_REFUSED.split(), when=_is_complex)
 def _refuse(op: Operation, *operands: jax.Array) -> NoReturn:
     refuse(op, f"{op.name} of complex numbers", "IREE has no accurate version")
 
@@ -27,12 +27,6 @@ def _refuse(op: Operation, *operands: jax.Array) -> NoReturn:
 @workaround("abs", when=_is_complex)
 def _abs(op: Operation, z: jax.Array) -> jax.Array:
     return jnp.hypot(z.real, z.imag)
-
-
-@workaround("sign", when=_is_complex)
-def _sign(op: Operation, z: jax.Array) -> jax.Array:
-    size = jnp.where(z == 0, 1, jnp.abs(z))
-    return lax.complex(z.real / size, z.imag / size)
 
 
 @workaround("div", when=_is_complex)

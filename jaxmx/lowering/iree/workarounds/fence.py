@@ -1,7 +1,8 @@
 """Keeping a read of an array out of the kernel that updates that array in place.
 
 IREE would fuse the two, and the read would see half-written values. A barrier prevents that, but
-also splits the work into two submissions. So `repairs` drops each fence that no such read crosses.
+also splits the work into two submissions. So a fence only marks the place, and
+`passes/fusion.py` makes it a barrier where such a read is possible.
 """
 
 from typing import Any

@@ -12,7 +12,8 @@ from jax import lax
 from jaxmx.lowering.iree.workarounds.fence import fence
 from jaxmx.lowering.iree.workarounds.rules import Operation, workaround
 
-# A slice's start has to come back from the device, which only pays for a window of many rows.
+# Above this, a single window is written as a slice. That makes the host wait for the device to
+# tell it where the slice starts, which a small window does not repay.
 MOST_ROWS_OF_ONE_WINDOW = 1024
 
 _Mode = lax.GatherScatterMode
@@ -47,7 +48,7 @@ def _clamp(indices: jax.Array, limits: Sequence[int]) -> jax.Array:
     return jnp.minimum(jnp.maximum(indices, 0), highest[0] if len(limits) == 1 else highest)
 
 
-# JAX lowers a filling gather to one of these and a mask.
+# JAX itself turns a gather that fills into a plain one and a mask, so that comes here too.
 @workaround("gather", when=lambda op: op.params["mode"] != _Mode.FILL_OR_DROP)
 def _gather(op: Operation, operand: jax.Array, indices: jax.Array) -> jax.Array:
     axes, sizes = op.params["dimension_numbers"].start_index_map, op.params["slice_sizes"]
@@ -69,6 +70,7 @@ def _strided_slice(op: Operation, x: jax.Array) -> jax.Array:
 
 @workaround("dynamic_update_slice")
 def _update_slice(op: Operation, operand: jax.Array, update: jax.Array, *starts: Any) -> jax.Array:
+    """An update that was read from the array itself would see half-written values."""
     return op.stock(operand, fence(update, operand), *starts)
 
 
@@ -169,7 +171,7 @@ def _as_rows(operand: jax.Array, windows: _Windows) -> tuple[jax.Array, jax.Arra
 
 
 def _set(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
-    """A dropped window repeats the last one that is kept, so the operand needs no spare row."""
+    """IREE cannot skip a window, so one that is out of range repeats the last one in range."""
     matrix, rows, updates = _as_rows(operand, windows)
     any_kept = windows.valid
     if len(rows) > 1:
@@ -177,8 +179,9 @@ def _set(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
         last = jnp.where(windows.valid, numbers, -1).max(keepdims=True)
         chosen, any_kept = jnp.where(windows.valid, numbers, last), last >= 0
         rows, updates = take_rows(rows, chosen), take_rows(updates, chosen)
-    # With none kept, all rewrite the first one's old values. IREE cannot compile that read inside
-    # the scatter's kernel; a reduction gives it a kernel of its own, without a barrier's cost.
+    # With none in range, every window writes back the values that the first one covers. IREE
+    # cannot read those inside the scatter's kernel. The max of two copies changes nothing, and
+    # gives the read a kernel of its own, at less cost than a barrier.
     old = take_rows(matrix, jnp.broadcast_to(rows[:1], (2, rows.shape[1]))).max(axis=0)
     updates = jnp.where(any_kept[:, None, None], updates, old)
     unique = op.params["unique_indices"] or len(rows) == 1
@@ -186,7 +189,7 @@ def _set(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
 
 
 def _accumulate(op: Operation, operand: jax.Array, windows: _Windows) -> jax.Array:
-    """A dropped window holds the value that changes nothing."""
+    """A window that is out of range is clamped, and holds the value that changes nothing."""
     matrix, rows, updates = _as_rows(operand, windows)
     updates = jnp.where(
         windows.valid[:, None, None],

@@ -1,4 +1,4 @@
-"""Integers: IREE leaves XLA's edge cases to the hardware, and often takes unsigned for signed."""
+"""Integers: IREE's casts from floats do not saturate, and it often takes unsigned for signed."""
 
 import jax
 import jax.numpy as jnp
@@ -6,18 +6,6 @@ import numpy as np
 from jax import lax
 
 from jaxmx.lowering.iree.workarounds.rules import Operation, workaround
-
-
-@workaround("div", "rem", when=lambda op: op.takes(jnp.integer))
-def _divide(op: Operation, x: jax.Array, y: jax.Array) -> jax.Array:
-    """x / 0 has all bits set and x % 0 is x. The smallest integer over -1 wraps."""
-    unsafe = y == 0
-    if op.takes(jnp.signedinteger):
-        unsafe |= y == -1
-    result = op.stock(x, jnp.where(unsafe, 1, y))
-    if op.name == "rem":
-        return jnp.where(y == 0, x, result)
-    return jnp.where(y == 0, ~jnp.zeros_like(x), jnp.where(unsafe, -result, result))
 
 
 def _is_float_to_integer(op: Operation) -> bool:

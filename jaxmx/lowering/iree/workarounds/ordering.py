@@ -1,4 +1,4 @@
-"""Sort and top-k. IREE's sort is a bubble sort, and both misplace NaNs and unsigned integers."""
+"""Sort and top-k. IREE's top-k misplaces NaNs, and its sort takes quadratic time."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmx.lowering.iree.workarounds.rules import Operation, workaround
+from jaxmx.lowering.iree.workarounds.rules import Operation, lowering_rule, workaround
 
 # Up to this length, comparing all pairs at once beats a loop of passes.
 LONGEST_BY_COUNTING = 256
@@ -16,7 +16,7 @@ LONGEST_BY_COUNTING = 256
 MOST_BY_SELECTION = 256
 
 
-@workaround("sort")
+@lowering_rule("sort")
 def _sort(op: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
     axis = op.params["dimension"]
     if not operands[0].size or operands[0].shape[axis] == 1:
@@ -42,7 +42,7 @@ def _top_k(op: Operation, x: jax.Array) -> Sequence[jax.Array]:
 
 @workaround("approx_top_k")
 def _approximate_top_k(op: Operation, x: jax.Array) -> Sequence[jax.Array]:
-    """Exact, as XLA's is on the CPU."""
+    """Exact, as XLA's is on the CPU. IREE's gives the largest when asked for the smallest."""
     axis, sign = op.params["reduction_dimension"] % x.ndim, 1 if op.params["is_max_k"] else -1
     values, indices = lax.top_k(x * sign, op.results[0].shape[axis], axis=axis)
     return values * sign, indices

@@ -1,6 +1,7 @@
-"""On one device, where an array lives means nothing, and IREE cannot parse JAX's word for it.
+"""Dropping shardings and placements, which IREE cannot parse, and which one device does not need.
 
-These go before lowering, which would describe the mesh of any sharding that it met.
+They go from the jaxpr, before lowering, because JAX writes the mesh of any sharding that it meets
+into the module.
 """
 
 from collections.abc import Callable
@@ -9,9 +10,12 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxmx.lowering.iree.workarounds.registry import workaround_pass
+
 _PLACEMENTS = ("sharding_constraint", "reshard", "layout_constraint", "device_put")
 
 
+@workaround_pass("jit", *_PLACEMENTS)
 def choose_rule(equation: JaxprEqn) -> Callable[..., Any] | None:
     name, params = equation.primitive.name, equation.params
     if name == "jit":

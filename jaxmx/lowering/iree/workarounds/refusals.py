@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxmx.errors import CompileError
 from jaxmx.jaxprs import all_equations
-from jaxmx.lowering.iree.workarounds.rules import Operation, workaround
+from jaxmx.lowering.iree.workarounds.rules import Operation, lowering_rule
 
 _REASONS = {
     "IREE cannot call LAPACK": (
@@ -65,7 +65,7 @@ def _locate(op: Operation, jaxpr: Any) -> str:
     return ""
 
 
-@workaround(*_REASON_FOR)
+@lowering_rule(*_REASON_FOR)
 def _refuse_by_name(op: Operation, *operands: Any) -> NoReturn:
     refuse(op, op.name, _REASON_FOR[op.name])
 
@@ -77,7 +77,7 @@ def _makes_tiny_type(op: Operation) -> bool:
     return jnp.issubdtype(dtype, jnp.integer) and jax.dtypes.itemsize_bits(dtype) < 8
 
 
-@workaround("convert_element_type", "bitcast_convert_type", when=_makes_tiny_type)
+@lowering_rule("convert_element_type", "bitcast_convert_type", when=_makes_tiny_type)
 def _refuse_tiny_type(op: Operation, x: jax.Array) -> NoReturn:
     reason = "IREE gets that type wrong, where jaxmx.quantize and fake_quantize do not need it"
     refuse(op, f"a cast to {op.results[0].dtype}", reason)

@@ -1,4 +1,4 @@
-"""The table of workarounds, and lowering with it.
+"""Workarounds that rewrite one primitive, and lowering with them.
 
 They override JAX's lowering rules, so they also reach the operations that those rules emit.
 """
@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxmx.jax_private import lowering_rules
+from jaxmx.lowering.iree.workarounds import registry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Operation:
 Rule = Callable[..., Any]
 Condition = Callable[[Operation], Any]
 
-_WORKAROUNDS: dict[str, list[tuple[Condition, Rule, bool]]] = {}
+# For each primitive's name: when a rule applies, the rule, and whether it may use 64 bits.
+_RULES: dict[str, list[tuple[Condition, Rule, bool]]] = {}
 
 
 def workaround(
@@ -59,19 +61,33 @@ def workaround(
     """Lower these primitives as `rule(operation, *operands)`. With `x64`, it may use 64 bits."""
 
     def register(rule: Rule) -> Rule:
-        for name in names:
-            _WORKAROUNDS.setdefault(name, []).append((when, rule, x64))
-        return rule
+        entry = registry.register(registry.name_of(rule), *names)
+        return _add(names, lambda op: entry.is_on and when(op), rule, x64)
 
     return register
 
 
+def lowering_rule(*names: str, when: Condition = lambda op: True) -> Callable[[Rule], Rule]:
+    """The same for a rule that mends no fault, and so is not in the registry: one that refuses an
+    operation, or that only saves time."""
+    return lambda rule: _add(names, when, rule, False)
+
+
+def _add(names: tuple[str, ...], when: Condition, rule: Rule, x64: bool) -> Rule:
+    for name in names:
+        _RULES.setdefault(name, []).append((when, rule, x64))
+    return rule
+
+
 def lower_for_iree(traced: jax.stages.Traced) -> jax.stages.Lowered:
-    # The CPU's own rules call into XLA's runtime, or keep as a loop what should fuse.
+    primitives = lowering_rules.lowered_primitives()
+    registry.check_primitives({primitive.name for primitive in primitives})
+    # Where JAX has a special rule for the CPU, its general one is used instead. The special ones
+    # call into XLA's runtime, or keep as a loop what should fuse.
     rules = {
         primitive: _lowering_rule(primitive)
-        for primitive, is_special in lowering_rules.lowered_primitives().items()
-        if is_special or primitive.name in _WORKAROUNDS
+        for primitive, is_special in primitives.items()
+        if is_special or primitive.name in _RULES
     }
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return lowering_rules.lower_with_rules(traced, rules)
@@ -80,7 +96,7 @@ def lower_for_iree(traced: jax.stages.Traced) -> jax.stages.Lowered:
 def _lowering_rule(primitive: Primitive) -> Rule:
     def lower(context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         op = Operation(primitive, params, tuple(context.avals_in), tuple(context.avals_out or ()))
-        for applies, rule, x64 in _WORKAROUNDS.get(primitive.name, ()):
+        for applies, rule, x64 in _RULES.get(primitive.name, ()):
             if applies(op):
                 with jax.enable_x64(x64 or jax.enable_x64.value):
                     return _lower_through(rule, op)(context, *values)

@@ -1,13 +1,16 @@
-"""Keeping IREE from updating or freeing memory that is still in use. This loads its compiler."""
+"""Keeping IREE from updating or freeing memory that is still in use."""
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
 from iree.compiler import ir
 
+from jaxmx.lowering.iree.donation import Aliases
 from jaxmx.lowering.iree.operations import create, end_of, find, maker
-from jaxmx.lowering.iree.repairs import OWN_KERNELS
+from jaxmx.lowering.iree.workarounds.passes.common import OWN_KERNELS, behind_barrier
+from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 
 _UPDATES = ("stablehlo.scatter", "stablehlo.dynamic_update_slice")
 _CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
@@ -20,11 +23,13 @@ util.func private @jaxmx.nothing() attributes {inlining_policy = #util.inline.ne
 """
 
 
+@workaround_pass()
 def free_by_counting(module: Any) -> None:
     """Have functions with loops or branches free each buffer when its last reference goes.
 
-    IREE plans frees as if their results were always new memory, but they can be what they were
-    given. It makes no such plan for a function that holds a call.
+    IREE decides when to free a buffer as if a loop or a branch always returned new memory, but
+    either can return the array that it was given. In a function that holds a call, IREE counts
+    references instead. So these functions get a call that does nothing.
     """
     callers = [
         function
@@ -40,10 +45,12 @@ def free_by_counting(module: Any) -> None:
             ir.Operation.create("util.call", attributes={"callee": callee})
 
 
+@workaround_pass()
 def copy_what_is_handed_on(module: Any) -> None:
     """Have each step of a loop, and each branch, end in arrays of its own.
 
-    IREE loses track of one buffer under two names. State that stays in its place has only one.
+    Otherwise two values can share a buffer without IREE knowing, and an update of one changes the
+    other. State that a step passes on unchanged, in the same place, needs no copy.
     """
     for operation in [found for name in _CONTROL_FLOW for found in find(module, name)]:
         regions = list(operation.regions)
@@ -58,31 +65,84 @@ def copy_what_is_handed_on(module: Any) -> None:
                 seen.add(value)
 
 
-def protect_from_updates(module: Any, donated: Collection[Any]) -> None:
-    """Have each update work on a copy, unless the array is its own or a `donated` argument.
+@workaround_pass()
+def protect_from_updates(module: Any, aliases: Aliases) -> None:
+    """Have each update work on a copy, unless the array was made for it or was donated.
 
     IREE updates in place when it sees no later reader. But the array may be the caller's, or what
     a loop of no steps was given, or be read again in a loop's next step.
     """
+    donated = {x for name in aliases for x in _donated(module, name, aliases)}
     updates = [update for name in _UPDATES for update in find(module, name)]
     for update in [update for update in updates if not _owns(update, donated)]:
         with ir.InsertionPoint(update), update.location:
             update.operands[0] = _copy(update.operands[0])
 
 
+@workaround_pass()
+def count_returns_as_reads(module: Any, aliases: Aliases) -> None:
+    """IREE updates a donated argument in place even if the function also returns its old values,
+    because it does not count a return as a read. It does count a barrier."""
+    for name in aliases:
+        if types := {argument.type for argument in _donated(module, name, aliases)}:
+            end = end_of(_body(module, name))
+            for place, value in enumerate(end.operands):
+                if value.type in types:
+                    end.operands[place] = behind_barrier(value, end)
+
+
+@workaround_pass()
+def start_pools_apart(module: Any) -> None:
+    """IREE gives pools of one size the same array of initial values, and each then updates it."""
+    seen = set()
+    for pool in find(module, "stablehlo.reduce_window"):
+        for place, result in enumerate(pool.results, len(pool.results)):
+            kind = (math.prod(result.type.shape), str(result.type.element_type).lstrip("u"))
+            if kind in seen:
+                pool.operands[place] = _hide_scalar(pool.operands[place], pool)
+            seen.add(kind)
+
+
+def _hide_scalar(value: Any, user: Any) -> Any:
+    """A constant is hidden on the host where it can be, since a barrier waits for the device."""
+    while maker(value) == "stablehlo.broadcast_in_dim":
+        value = value.owner.operands[0]
+    element = value.type.element_type
+    if maker(value) != "stablehlo.constant" or not re.fullmatch(r"(b?f|i)\d+", str(element)):
+        return behind_barrier(value, user)
+    with ir.InsertionPoint.at_block_begin(user.block), user.location:
+        number = value.owner.attributes["value"].get_splat_value()
+        constant = create("arith.constant", element, value=number)
+        hidden = create("util.optimization_barrier", element, constant)
+        return create("tensor.from_elements", value.type, hidden)
+
+
+def _body(module: Any, name: str) -> Any:
+    return ir.SymbolTable(module.operation)[name].regions[0].blocks[0]
+
+
+def _donated(module: Any, name: str, aliases: Aliases) -> list[Any]:
+    """The arguments of a function that it may update in place."""
+    places = [place for place, how in aliases[name].values() if how == "update"]
+    arguments = _body(module, name).arguments if places else []
+    return [arguments[place] for place in places]
+
+
 def _owns(update: Any, donated: Collection[Any]) -> bool:
+    """Whether the array that it updates is sure to be nobody else's."""
     value = update.operands[0]
     while maker(value) == "stablehlo.reshape":
         value = value.owner.operands[0]
     if _meets_control_flow(value, update.block):
         return False
-    # Most other operations can simplify to an operand, and IREE moves constants out of a loop.
+    # Only these are sure to be new memory. Most operations can simplify to an operand, as x * 1
+    # does, and IREE moves a constant out of a loop, whose steps then share it.
     is_new = _is_partial_update(value) or (_is_filled(value) and update.parent.name == "func.func")
     return is_new or value in donated or _stacks_outputs(update)
 
 
 def _stacks_outputs(update: Any) -> bool:
-    """Whether it fills in a loop's state that began blank. IREE copies that in each step itself."""
+    """Whether it writes a scan's stacked outputs, which IREE already copies in each step."""
     loop, state, target = update.parent, list(update.block.arguments), update.operands[0]
     if loop.name != "stablehlo.while" or target not in state or len(list(target.uses)) > 1:
         return False
@@ -92,7 +152,7 @@ def _stacks_outputs(update: Any) -> bool:
 
 
 def _meets_control_flow(value: Any, block: Any) -> bool:
-    """Whether a loop or a branch has `value`, or what may simplify to it, and so can hand it on."""
+    """Whether a loop or a branch could return `value`: it reads that, or what simplifies to it."""
     size, pending, seen = math.prod(value.type.shape), [value], set()
     while pending:
         if (value := pending.pop()) in seen or math.prod(value.type.shape) != size:
@@ -107,7 +167,7 @@ def _meets_control_flow(value: Any, block: Any) -> bool:
 
 
 def _is_partial_update(value: Any) -> bool:
-    """A slice that is the whole array takes its place."""
+    """Whether an update made it. One that covers the whole array simplifies to the new values."""
     if maker(value) == "stablehlo.dynamic_update_slice":
         return bool(value.owner.operands[1].type != value.type)
     return maker(value) in _UPDATES
@@ -119,7 +179,7 @@ def _is_filled(value: Any) -> bool:
 
 
 def _copy(value: Any) -> Any:
-    """A choice that IREE cannot foresee, and so neither removes nor moves out of a loop.
+    """A copy that IREE neither removes nor moves out of a loop: a select on a hidden `true`.
 
     It fuses with an elementwise operation that makes `value`, and then costs nothing.
     """

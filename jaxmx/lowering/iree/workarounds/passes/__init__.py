@@ -1,0 +1,24 @@
+"""Workarounds that look at several operations, and so at MLIR. This loads IREE's compiler."""
+
+from typing import Any
+
+from jaxmx.lowering.iree.donation import Aliases
+from jaxmx.lowering.iree.workarounds.passes import arithmetic, fusion, ownership, second_try
+
+
+def run_passes(module: Any, aliases: Aliases, *, is_second_try: bool) -> None:
+    fusion.merge_duplicates(module)
+    fusion.settle_fences(module)
+    arithmetic.hide_unsigned_casts(module)
+    arithmetic.hide_unlike_casts(module)
+    arithmetic.hide_depthwise_casts(module)
+    arithmetic.multiply_to_negate(module)
+    ownership.start_pools_apart(module)
+    fusion.gather_from_whole_arrays(module)
+    ownership.copy_what_is_handed_on(module)
+    if is_second_try:
+        second_try.untangle(module)
+        second_try.separate_scatters(module)
+    ownership.protect_from_updates(module, aliases)
+    ownership.count_returns_as_reads(module, aliases)
+    ownership.free_by_counting(module)

@@ -1,0 +1,91 @@
+"""Keeping apart the operations that IREE would fuse wrongly."""
+
+from typing import Any
+
+from iree.compiler import passmanager
+
+from jaxmx.lowering.iree.operations import find, maker
+from jaxmx.lowering.iree.workarounds import fence
+from jaxmx.lowering.iree.workarounds.passes.common import (
+    OWN_KERNELS,
+    PRODUCTS,
+    SLICES,
+    behind_barrier,
+    find_all,
+    stablehlo,
+)
+from jaxmx.lowering.iree.workarounds.registry import workaround_pass
+
+# Their results are in memory, and are never computed inside the kernel that reads them.
+_MATERIALIZED = OWN_KERNELS | PRODUCTS | stablehlo("concatenate optimization_barrier pad reduce")
+
+
+@workaround_pass()
+def merge_duplicates(module: Any) -> None:
+    """IREE inlines calls and merges equal operations too late: if that leaves a reshape with a
+    single user, its next rewrite corrupts the module.
+
+    The other passes need this one too, since they do not look into calls.
+    """
+    passmanager.PassManager.parse("builtin.module(inline,cse)").run(module.operation)
+
+
+def settle_fences(module: Any) -> None:
+    """Make each fence (see `fence.py`) a barrier on its value, or drop it if none is needed."""
+    for barrier in find(module, "stablehlo.optimization_barrier"):
+        if fence.MARK in barrier.attributes:
+            value, target = barrier.operands
+            if _may_fuse(target, value):
+                value = behind_barrier(value, barrier)
+            barrier.results[0].replace_all_uses_with(value)
+            barrier.erase()
+
+
+def _may_fuse(target: Any, value: Any) -> bool:
+    """Whether a kernel could read `target` and compute `value`. No kernel holds two products."""
+    while maker(target) == "stablehlo.reshape":
+        target = target.owner.operands[0]
+    pending, seen = [(target, False)], set()
+    while pending:
+        if (item := pending.pop()) in seen:
+            continue
+        seen.add(item)
+        found, has_product = item
+        if found == value:
+            return True
+        for use in found.uses:
+            user = use.owner.operation
+            is_product = user.name in PRODUCTS
+            if fence.MARK in user.attributes:
+                pending += [(user.results[use.operand_number], has_product)]
+            elif user.name not in OWN_KERNELS and not (is_product and has_product):
+                pending += [(result, has_product or is_product) for result in user.results]
+    return False
+
+
+@workaround_pass()
+def gather_from_whole_arrays(module: Any) -> None:
+    """Fused with a slice that is not contiguous, a vectorized gather reads it as if it were."""
+    known: dict[Any, bool] = {}
+    for gather in find_all(module, stablehlo("gather reverse")):
+        if _has_gaps(gather.operands[0], known):
+            gather.operands[0] = behind_barrier(gather.operands[0], gather)
+
+
+def _has_gaps(value: Any, known: dict[Any, bool]) -> bool:
+    """Whether the kernel that reads `value` could be reading a slice that is not contiguous."""
+    pending, visited = [value], set()
+    while pending:
+        if (found := pending.pop()) in visited or known.get(found) is False:
+            continue
+        visited.add(found)
+        name = maker(found)
+        if name in SLICES:
+            whole, part = found.owner.operands[0].type.shape, found.type.shape
+            first = next((axis for axis, size in enumerate(part) if size > 1), len(part))
+            if whole[first + 1 :] != part[first + 1 :]:
+                return True
+        if name and name not in _MATERIALIZED:
+            pending += list(found.owner.operands)[: 1 if name in SLICES else None]
+    known |= dict.fromkeys(visited, False)
+    return False
