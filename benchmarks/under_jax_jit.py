@@ -6,7 +6,6 @@ python -m benchmarks.under_jax_jit [--sections scan lora start]
 import argparse
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -117,7 +116,8 @@ def first_call(format, tokens):
     print(time.perf_counter() - start)
 
 
-def start_section(rounds=3):
+def start_section(rounds=5):
+    """A new process for each sample. Other load only ever adds time, so the least one counts."""
     for tokens in (1, 32):
         samples = {"f32": [], "an empty cache": [], "a full cache": []}
         for _ in range(rounds):
@@ -127,7 +127,7 @@ def start_section(rounds=3):
                     command += ["f32" if name == "f32" else "mxfp4", str(tokens)]
                     environment = os.environ | {"JAXMX_CACHE_DIR": cache}
                     times.append(float(subprocess.check_output(command, env=environment)))
-        f32, *others = map(statistics.median, samples.values())
+        f32, *others = map(min, samples.values())
         extra = (
             f"{x - f32:+.2f} s with {name}"
             for name, x in zip(list(samples)[1:], others, strict=True)

@@ -100,8 +100,8 @@ class Schedule:
     def swap_last_axes(self, matrices: Array) -> Array:
         (*outer, rows, columns), element = matrices.tensor
         result = self.new_array(Tensor((*outer, columns, rows), element))
-        self.steps.append(Transpose(matrices.whole, result))
-        return dataclasses.replace(result, index=matrices.index)
+        self.steps.append(Transpose(matrices, result))
+        return result
 
 
 def workgroup_number(axis: int) -> Value:

@@ -67,7 +67,7 @@ class Operand:
 class Matmul:
     """y[batch, m, n] = Σₖ a[batch, m, k] × b[batch, n, k], then × a's and × b's row factors.
 
-    If only one operand is packed, it is `b`. If that is transposed, `a` is dense.
+    In a call, if only one operand is packed, it is `b`. If that is transposed, `a` is dense.
     """
 
     batch: int

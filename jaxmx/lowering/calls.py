@@ -14,7 +14,6 @@ from jax.extend.core import Primitive
 
 from jaxmx.formats import Format
 from jaxmx.kernels import problems
-from jaxmx.kernels.cpu.strategies import streaming
 from jaxmx.primitives.dequantize import dequantize_p
 from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands, unstacked
 from jaxmx.primitives.quantize import quantize_p
@@ -84,9 +83,7 @@ def _as_matrices(solve: Solve, arrays: Sequence[jax.Array], side: Side) -> _Matr
         else (*side.batch, *free, *side.contracted)
     )
     moved = [axis for axis in order if axis in long_axes] != long_axes
-    # The streaming strategy starts by reordering a transposed operand.
-    is_thin = math.prod(shape[axis] for axis in free) <= streaming.MOST_ROWS
-    if side.stacked and (moved or (transposed and is_thin)):
+    if side.stacked and moved:
         # Reordering a whole stack in every step would cost far more than copying one layer.
         return _as_matrices(solve, *unstacked(arrays, side))
     if side.needs_decoding(shape):

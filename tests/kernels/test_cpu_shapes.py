@@ -15,6 +15,7 @@ def test_each_kernel_at_each_vector_width(cpu):
     broadcast = [("f32", "nvfp4", 2, 7, 70, 140), ("mxfp4", "mxfp6_e3m2", 2, 27, 70, 140)]
     others = [
         ("f32T", "f32", 1, 13, 19, 45),
+        ("f32", "mxfp4", 1, 27, 11, 130),
         ("mxint8", "mxfp4", 2, 3, 37, 170),
         ("mxint8", "mxfp4", 2, 7, 70, 1700),
     ]
@@ -30,6 +31,11 @@ def test_each_kernel_at_each_vector_width(cpu):
         pytest.param([("mxfp4", "f32", 2, 50, n, 70) for n in (1, 9)], id="packed on the left"),
         pytest.param([("mxfp4", "mxint8", 1, 50, n, 70) for n in (1, 9)], id="integers swapped"),
         pytest.param([("bf16", "f32", 1, 1100, 6, 1000)], id="large on the left"),
+        pytest.param(
+            [("f32", "nvfp4", 2, 131, 10, 300), ("bf16", "bf16T", 1, 50, 7, 200)]
+            + [("f32", "mxfp8_e4m3", 1, 30, n, 800) for n in (2, 12)],
+            id="few columns",
+        ),
         pytest.param([("f32", "mxfp4", 1, 1030, 530, 32)], id="blocks of rows"),
         pytest.param([("f32", "f32", 2, 1030, 530, 8)], id="blocks of rows in a batch"),
         pytest.param(

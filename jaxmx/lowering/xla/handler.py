@@ -14,8 +14,9 @@ from llvmlite import ir
 from jaxmx.lowering.xla import ffi
 from jaxmx.lowering.xla.native import Function, Struct, compile_module, load
 
-# After this many looks at the counter, a waiting thread offers its core to the one that it awaits.
-PATIENCE = 2000
+# After this many looks at the counter, about 0.1 ms, a waiting thread takes short naps, which free
+# its core for the thread that it awaits. Yielding would give a busy neighbour a whole time slice.
+PATIENCE = 100_000
 _WRONG_COUNT = ctypes.create_string_buffer(b"jaxmx's kernel was given the wrong number of buffers")
 _NO_MEMORY = ctypes.create_string_buffer(b"jaxmx's kernel is out of memory")
 
@@ -106,7 +107,7 @@ def _wait_for(f: Function, job: Struct, count: Any, looks: Any) -> None:
     with f.repeat_while(lambda: job.field("finished").load_shared() < count):
         looks.store(looks.load() + 1)
         with f.when(looks.load() >= PATIENCE):
-            f.call(_libc("sched_yield"))
+            f.call(_libc("usleep"), 1)
 
 
 def _write_work(f: Function) -> None:

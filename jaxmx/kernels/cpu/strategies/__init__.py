@@ -16,6 +16,8 @@ from jaxmx.kernels.problems import Matmul
 
 # Up to here even slow bf16 dot products win, since they spare widening each weight.
 MOST_DECODE_BOUND_ROWS = 1
+# Adding up the lanes of each sum at its end must be a small part of the work.
+LEAST_NARROW_LENGTH = 128
 
 
 class Strategy(NamedTuple):
@@ -50,8 +52,18 @@ def _swapped(problem: Matmul) -> Matmul:
     return dataclasses.replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a)
 
 
+def _is_narrow(problem: Matmul) -> bool:
+    """Many long dense rows against a few columns, as in a classifier's last layer."""
+    is_plain = not (problem.a.format or problem.a.transposed)
+    is_across = problem.b.format and problem.b.transposed
+    is_long = problem.m > 2 * problem.n and problem.k >= LEAST_NARROW_LENGTH
+    return is_plain and not is_across and is_long and problem.n <= streaming.MOST_ROWS_IF_DENSE
+
+
 def _is_better_swapped(problem: Matmul, isa: InstructionSet) -> bool:
     """Kernels copy `a` and read `b` in place, so `a` should not be the much larger of the two."""
+    if _is_narrow(problem):
+        return True
     if bool(problem.a.format) != bool(problem.b.format):
         return False
     fits, fits_swapped = (integers.applies(p, isa) for p in (problem, _swapped(problem)))

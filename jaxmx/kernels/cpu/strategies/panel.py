@@ -236,6 +236,10 @@ class _Panels:
                 return self.records.load(position).broadcast(self.lanes)
 
             self._prefetch(column, first_step + step, turn)
+            # The next tile's records lie too far on for the hardware to guess.
+            following = origin + self.steps * self.rows * record
+            for offset in range(0, self.rows * record, operands.line_elements(self.records)):
+                prefetch(self.records, following + offset)
             return self.arithmetic.multiply(totals, rows, column_vectors, word)
 
         zeros = [constant(0, "f32", self.lanes)] * (rows * self.vectors)

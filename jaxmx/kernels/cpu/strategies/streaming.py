@@ -27,6 +27,8 @@ from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul
 
 MOST_ROWS = 4
+# A dense `b` takes few registers to decode, which leaves more for sums.
+MOST_ROWS_IF_DENSE = 12
 # Each workgroup prepares `a` again, which this many rows of `b` make negligible.
 LEAST_B_ROWS = 128
 # Shorter bands than these end before memory is up to speed.
@@ -36,12 +38,15 @@ STRIP_ROWS = 4
 
 
 def applies(problem: Matmul, isa: InstructionSet) -> bool:
-    return problem.m <= MOST_ROWS and not problem.b.transposed
+    if problem.a.transposed and problem.a.layers:
+        return False  # this would transpose the whole stack for each of its layers
+    most = MOST_ROWS if problem.b.format else MOST_ROWS_IF_DENSE
+    return problem.m <= most and not problem.b.transposed
 
 
 def cost(problem: Matmul, isa: InstructionSet) -> float:
-    """The decode alone."""
-    return 3
+    """The decode. With more rows, the products also wait for loads of `a`."""
+    return 3 if problem.m <= MOST_ROWS else 5
 
 
 def multiply(
@@ -83,7 +88,8 @@ class _Strips:
         self.b_factors = operands.factor_reader(kernel, problem.b, b)
         self.y = kernel.output(*problem.results)
         self.read = arithmetic.reader(kernel, self.b)
-        most = min(STRIP_ROWS, isa.registers // 2 // problem.m, problem.n)
+        sums = isa.registers // 2 if problem.m <= MOST_ROWS else isa.registers * 3 // 4
+        most = min(STRIP_ROWS, sums // problem.m, problem.n)
         self.height = 1 << most.bit_length() - 1
         least = max(LEAST_B_ROWS, LEAST_B_ELEMENTS // problem.k)
         self.bands = Bands(kernel, problem, self.b, self.height, arithmetic.step, least)
