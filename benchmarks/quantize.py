@@ -20,7 +20,7 @@ TORCH_ELEMENTS = {"mxfp4": torch.float4_e2m1fn_x2, "mxfp8_e4m3": torch.float8_e4
 def compare(format: str, values: np.ndarray) -> dict[str, float]:
     x, x_torch, element = jnp.array(values), torch.from_numpy(values), TORCH_ELEMENTS[format]
     quantize = functools.partial(jaxmx.quantize, format=format)
-    kernel, portable, dequantize = (
+    kernel, under_xla, dequantize = (
         jaxmx.jit(quantize),
         jax.jit(quantize),
         jaxmx.jit(jaxmx.dequantize),
@@ -30,13 +30,13 @@ def compare(format: str, values: np.ndarray) -> dict[str, float]:
     def torch_dequantize() -> torch.Tensor:
         return to_dtype(codes, scales, element, 32, torch.float32)
 
-    for result in (packed, portable(x)):
+    for result in (packed, under_xla(x)):
         np.testing.assert_array_equal(dequantize(result), torch_dequantize().numpy())
     return interleaved(
         {
             "quantize, torchao": lambda: to_mx(x_torch, element, 32),
             "quantize, jaxmx.jit": lambda: kernel(x),
-            "quantize, jax.jit": lambda: jax.block_until_ready(portable(x)),
+            "quantize, jax.jit": lambda: jax.block_until_ready(under_xla(x)),
             "dequantize, torchao": torch_dequantize,
             "dequantize, jaxmx.jit": lambda: dequantize(packed),
         }
