@@ -136,7 +136,8 @@ class _Traced:
         work = int(program.work)
         self.entry = Entry(inputs, texts, outputs, structure.describe(result), work, described)
         self._lowered: dict[bool, jax.stages.Lowered] = {
-            kernels: program.lower(kernels=kernels) for kernels in (True, False)
+            True: program.for_target(None).lower(kernels=True),
+            False: program.lower(kernels=False),
         }
 
     def lower(self, kernels: bool, locations: bool) -> linking.Function:

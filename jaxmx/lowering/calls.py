@@ -16,9 +16,16 @@ from jaxmx.formats import Format
 from jaxmx.kernels import problems
 from jaxmx.primitives.dequantize import dequantize_p
 from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands, unstacked
+from jaxmx.primitives.fused import Fusion, fused_p
 from jaxmx.primitives.quantize import quantize_p
 
-DTYPES = {"i8": jnp.int8, "i32": jnp.int32, "bf16": jnp.bfloat16, "f32": jnp.float32}
+DTYPES = {
+    "i8": jnp.int8,
+    "i32": jnp.int32,
+    "f16": jnp.float16,
+    "bf16": jnp.bfloat16,
+    "f32": jnp.float32,
+}
 
 # Takes a problem's operands by name, in any shape of the right size, and gives its results.
 Solve = Callable[[problems.Problem, Mapping[str, jax.Array]], Sequence[jax.Array]]
@@ -40,6 +47,12 @@ def dequantize(solve: Solve, *leaves: jax.Array, format: Format, padding: int) -
     problem = problems.Dequantize(math.prod(rows), blocks * format.block - padding, format.name)
     (values,) = solve(problem, {"x_values": codes, "x_scales": scales, "x_factors": factors})
     return values.reshape(*rows, -1)
+
+
+def fused(solve: Solve, *operands: jax.Array, fusion: Fusion) -> list[jax.Array]:
+    names = zip(fusion.problem.operands, fusion.places, strict=True)
+    results = solve(fusion.problem, {name: operands[place] for name, place in names})
+    return [y.reshape(aval.shape) for y, aval in zip(results, fusion.results, strict=True)]
 
 
 class _Matrices(NamedTuple):
@@ -106,4 +119,5 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     quantize_p: quantize,
     dequantize_p: dequantize,
     dot_general_p: dot_general,
+    fused_p: fused,
 }

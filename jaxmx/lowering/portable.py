@@ -15,6 +15,7 @@ from jaxmx import array_codec
 from jaxmx.primitives.dequantize import dequantize_p
 from jaxmx.primitives.dot_general import Side, as_dense, dot_general_p, split_operands, unstacked
 from jaxmx.primitives.fold_scale import fold_scale_p
+from jaxmx.primitives.fused import fused_p, run_body
 from jaxmx.primitives.quantize import quantize_p
 from jaxmx.primitives.round_bf16 import round_bf16_p
 
@@ -110,3 +111,4 @@ def _on_auto_axes(function: Callable[..., Any], shardings: list[Any], *operands:
 
 for _primitive, _function in RULES.items():
     mlir.register_lowering(_primitive, lowering_rule(_function, _primitive.multiple_results))
+mlir.register_lowering(fused_p, mlir.lower_fun(run_body))

@@ -22,6 +22,7 @@ from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.xla import rules
 from jaxmx.primitives.dequantize import dequantize_p
 from jaxmx.primitives.dot_general import Side, dot_general_p, split_operands
+from jaxmx.primitives.fused import fused_p
 from jaxmx.targets import Target, get_target
 
 
@@ -130,6 +131,8 @@ def _describe(equation: Any) -> str:
         sides = params["lhs"], params["rhs"]
         a, b = map(_describe_operand, split_operands(avals, params["lhs"]), sides)
         return f"matmul of {a} by {b}, summed in f32"
+    if equation.primitive is fused_p:
+        return f"fused {params['fusion'].what}"
     if equation.primitive is dequantize_p:
         return f"dequantize of {_type(params['format'].name, equation.outvars[0].aval.shape)}"
     rounding = ", stochastically" if len(avals) > 2 else ""
@@ -172,6 +175,8 @@ def _decoded_by_matmul(equation: Any, devices: _Devices, obstacle: str | None) -
 def _under_jax_jit(equation: JaxprEqn, devices: _Devices, obstacle: str | None) -> str:
     if obstacle:
         return f"portable StableHLO: {obstacle}"
+    if devices.are_several and equation.primitive is fused_p:
+        return "its parts, each on its own, since XLA may shard them"
     if devices.are_several:
         return "a kernel on each device's share, unless that is too small to gain"
     return _kernels(equation, get_target("cpu"))
@@ -187,6 +192,8 @@ def _kernels(equation: JaxprEqn, target: Target) -> str:
         return "a kernel, chosen once its sizes are known"
     if any(0 in aval.shape for aval in avals):
         return "portable StableHLO: an operand is empty"
+    if equation.primitive is fused_p and target.is_cuda:
+        return "its parts, each on its own, since CUDA has no fused kernels"
     problems: list[Problem] = []
 
     def note(problem: Problem, operands: Any) -> list[jax.Array]:

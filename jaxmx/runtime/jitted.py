@@ -99,14 +99,14 @@ class Jitted:
                 )
             return leaves + held
 
-        program = Program.from_jaxpr(closed, donated)
+        target = choose_target(self._target)
+        program = Program.from_jaxpr(closed, donated).for_target(target)
         # `flatten` takes a jax.Array by its type alone, so these are checked in each call.
         wide = [
             place
             for place, leaf in enumerate(leaves)
             if wide_integers.is_narrowed(arguments.kind_of(leaf).dtype)
         ]
-        target = choose_target(self._target)
         return Lowered(program, target, self._kernels, flatten, rebuild, wide), read
 
     def _flatten(self, args: Any, kwargs: Any) -> tuple[Any, list[Any], Sequence[Any]]:

@@ -1,18 +1,22 @@
 """CPU kernels."""
 
+from collections.abc import Callable
+from typing import Any
+
+from jaxmx.kernels import problems
 from jaxmx.kernels.cpu import conversions, strategies
-from jaxmx.kernels.cpu.isa import instruction_set
-from jaxmx.kernels.launch import Schedule
-from jaxmx.kernels.problems import Matmul, Problem, Quantize
+from jaxmx.kernels.cpu.isa import InstructionSet, instruction_set
+from jaxmx.kernels.launch import Array, Schedule
 from jaxmx.targets import Target
 
+_SOLVERS: dict[type, Callable[[Schedule, Any, InstructionSet], list[Array]]] = {
+    problems.Dequantize: conversions.dequantize,
+    problems.Matmul: strategies.solve,
+    problems.Quantize: conversions.quantize,
+}
 
-def generate(problem: Problem, target: Target) -> Schedule:
+
+def generate(problem: problems.Problem, target: Target) -> Schedule:
     schedule = Schedule(problem.name, problem.operands)
-    if isinstance(problem, Matmul):
-        schedule.results = [strategies.multiply(schedule, problem, instruction_set(target))]
-    elif isinstance(problem, Quantize):
-        schedule.results = conversions.quantize(schedule, problem)
-    else:
-        schedule.results = conversions.dequantize(schedule, problem)
+    schedule.results = _SOLVERS[type(problem)](schedule, problem, instruction_set(target))
     return schedule

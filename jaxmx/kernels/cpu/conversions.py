@@ -6,6 +6,7 @@ from jaxmx import codec
 from jaxmx.kernels import blocks
 from jaxmx.kernels.builder import Value, first_lanes, loop
 from jaxmx.kernels.cpu import operands
+from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, launch, prefetch
 from jaxmx.kernels.launch import Array, Schedule
 from jaxmx.kernels.problems import Dequantize, Quantize
@@ -13,7 +14,7 @@ from jaxmx.kernels.problems import Dequantize, Quantize
 PREFETCH_VALUES = 1024
 
 
-def quantize(schedule: Schedule, problem: Quantize) -> list[Array]:
+def quantize(schedule: Schedule, problem: Quantize, isa: InstructionSet) -> list[Array]:
     format = problem.format
     with launch(schedule, "blocks") as kernel:
         x = kernel.read(schedule.operands["x"])
@@ -39,7 +40,7 @@ def quantize(schedule: Schedule, problem: Quantize) -> list[Array]:
     return kernel.results
 
 
-def dequantize(schedule: Schedule, problem: Dequantize) -> list[Array]:
+def dequantize(schedule: Schedule, problem: Dequantize, isa: InstructionSet) -> list[Array]:
     format = problem.format
     with launch(schedule, "blocks") as kernel:
         x = kernel.read_matrix(schedule.matrix("x"))

@@ -97,7 +97,7 @@ class Kernel:
 
 
 def _bind(array: Array) -> Binding:
-    element = "i16" if array.tensor.element == "bf16" else array.tensor.element
+    element = "i16" if array.tensor.element in ("bf16", "f16") else array.tensor.element
     return Binding(array, Buffer(f"%{array.name}", element, array.tensor.size))
 
 

@@ -3,7 +3,7 @@
 from jaxmx.kernels.cuda import blocks
 from jaxmx.kernels.cuda.matmul import matmul
 from jaxmx.kernels.launch import Schedule
-from jaxmx.kernels.problems import Matmul, Problem, Quantize
+from jaxmx.kernels.problems import Dequantize, Matmul, Problem, Quantize
 from jaxmx.targets import Target
 
 
@@ -15,5 +15,6 @@ def generate(problem: Problem, target: Target) -> Schedule:
     elif isinstance(problem, Quantize):
         schedule.results = blocks.quantize(schedule, problem)
     else:
+        assert isinstance(problem, Dequantize)
         schedule.results = [blocks.dequantize(schedule, problem, *schedule.matrix("x"))]
     return schedule

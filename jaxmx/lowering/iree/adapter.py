@@ -12,12 +12,17 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxmx import jaxprs
 from jaxmx.compiler import executables
 from jaxmx.kernels import stored_calls
 from jaxmx.kernels.launch import Array, Launch, Schedule, Transpose
 from jaxmx.kernels.problems import Problem
 from jaxmx.lowering import calls, portable
+from jaxmx.primitives.fused import Fusion, fused_p, unfuse
 from jaxmx.targets import Target
+
+# Takes a fusion's results and then its body's, and gives those that suit the target.
+EITHER = "jaxmx.either"
 
 
 def choose_rule(equation: JaxprEqn) -> Callable[..., Any] | None:
@@ -30,13 +35,29 @@ def choose_rule(equation: JaxprEqn) -> Callable[..., Any] | None:
 
 def _store_call(problem: Problem, operands: Mapping[str, jax.Array]) -> Any:
     target, settings = stored_calls.to_call(problem)
-    # IREE's importer cannot give a dispatch unsigned operands. A bitcast costs no copy.
     arrays = [
-        lax.bitcast_convert_type(operands[name], calls.DTYPES[tensor.element]).reshape(tensor.shape)
+        _signless(operands[name], calls.DTYPES[tensor.element]).reshape(tensor.shape)
         for name, tensor in problem.operands.items()
     ]
     results = [jax.ShapeDtypeStruct(t.shape, calls.DTYPES[t.element]) for t in problem.results]
     return jax.ffi.ffi_call(target, results)(*arrays, problem=settings)
+
+
+def _signless(x: jax.Array, dtype: Any) -> jax.Array:
+    """IREE's importer cannot give a dispatch unsigned operands. A bitcast costs no copy."""
+    return x.astype(dtype) if x.dtype == bool else lax.bitcast_convert_type(x, dtype)
+
+
+def in_both_forms(closed: Any) -> Any:
+    """For a program that any target may compile: each fusion beside its body, to choose from."""
+    return jaxprs.substitute(closed, lambda e: _either if e.primitive is fused_p else None)
+
+
+def _either(*operands: jax.Array, fusion: Fusion) -> Any:
+    fused = fused_p.bind(*operands, fusion=fusion)
+    body = unfuse(fusion.body)
+    unfused = jax.core.eval_jaxpr(body.jaxpr, body.consts, *operands)
+    return jax.ffi.ffi_call(EITHER, list(map(jaxprs.bare, fusion.results)))(*fused, *unfused)
 
 
 _RULES = {

@@ -25,7 +25,18 @@ _RESULT_SIZE = 3
 
 # These cost nothing once fused, so each piece that needs one has its own.
 _VIEWS = ("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose")
-_HEAVY = ("dot", "reduce_", "conv_", "scatter", "dynamic_update", "scan", "while", "cond", "remat")
+_HEAVY = (
+    "dot",
+    "fused",
+    "reduce_",
+    "conv_",
+    "scatter",
+    "dynamic_update",
+    "scan",
+    "while",
+    "cond",
+    "remat",
+)
 
 
 class Piece(NamedTuple):

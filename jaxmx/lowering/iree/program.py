@@ -18,6 +18,8 @@ from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.iree.workarounds import lower_for_iree, placement, refusals
 from jaxmx.primitives import scaled_dot
 from jaxmx.primitives.canonicalize import canonicalize_jaxpr
+from jaxmx.primitives.fused import fused_p, unfuse
+from jaxmx.targets import Target
 
 
 def is_key(value: Any) -> bool:
@@ -77,6 +79,15 @@ class Program:
         """Roughly how many elements a call touches."""
         return sum(map(_work, self.jaxpr.eqns))
 
+    def for_target(self, target: Target | None) -> "Program":
+        """With each fusion in the forms that `target` runs, or, for None, that any may."""
+        with jax.enable_x64(self.x64), jax.set_mesh(None):
+            if target is None:
+                return dataclasses.replace(self, jaxpr=adapter.in_both_forms(self.jaxpr))
+            if target.is_cuda:
+                return dataclasses.replace(self, jaxpr=unfuse(self.jaxpr))
+        return self
+
     def lower(self, *, kernels: bool) -> jax.stages.Lowered:
         """StableHLO with custom calls for the kernels, or portable StableHLO without."""
         with jax.enable_x64(self.x64), jax.set_mesh(None), refusals.explaining(self.jaxpr):
@@ -84,7 +95,7 @@ class Program:
 
     def _trace(self, kernels: bool) -> jax.stages.Traced:
         choose = adapter.choose_rule if kernels else lambda e: portable.RULES.get(e.primitive)
-        closed = read_as_stored(self.jaxpr) if kernels else self.jaxpr
+        closed = read_as_stored(self.jaxpr) if kernels else unfuse(self.jaxpr)
         closed = jaxprs.substitute(closed, lambda e: choose(e) or placement.choose_rule(e))
         closed = with_floats_as_bytes(closed)
 
@@ -106,6 +117,8 @@ def key_implementation(aval: Any) -> Any:
 
 
 def _work(equation: JaxprEqn) -> float:
+    if equation.primitive is fused_p:
+        return sum(map(_work, equation.params["fusion"].body.eqns))
     inner = list(jaxprs_in_params(equation.params))
     if inner:
         repeats = 1000 if equation.primitive.name == "while" else equation.params.get("length", 1)

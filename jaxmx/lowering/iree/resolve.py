@@ -1,9 +1,10 @@
 """Replacing jaxmx's custom calls with generated kernels. This loads IREE's compiler."""
 
 import io
+from collections.abc import Collection
 from typing import Any
 
-from iree.compiler import ir
+from iree.compiler import ir, passmanager
 
 from jaxmx.compiler.dumps import Dump
 from jaxmx.errors import CompileError
@@ -22,6 +23,7 @@ def resolve(
     """Turn StableHLO with custom calls into the bytecode that IREE compiles for `target`."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(stablehlo)
+        _choose_forms(module, target)
         run_passes(module, aliases, is_second_try=cautious)
         _resolve_calls(module, target)
         functions = ir.SymbolTable(module.operation)
@@ -34,10 +36,27 @@ def resolve(
         return bytecode.getvalue()
 
 
+def _choose_forms(module: Any, target: Target) -> None:
+    """Only the CPU has kernels for fusions."""
+    choices = _calls_of(module, [adapter.EITHER])
+    for call in choices:
+        count, forms = len(call.results), list(call.operands)
+        for result, chosen in zip(call.results, forms[count * target.is_cuda :], strict=False):
+            result.replace_all_uses_with(chosen)
+        block = call.block
+        call.erase()
+        # Each choice is in a function of its own, where nothing has an effect.
+        for operation in reversed(list(block.operations)[:-1]):
+            if not any(any(True for _ in result.uses) for result in operation.results):
+                operation.erase()
+    if choices:
+        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+
+
 def _resolve_calls(module: Any, target: Target) -> None:
     generate = cuda.generate if target.is_cuda else cpu.generate
     generated = set()
-    for call in _kernel_calls(module):
+    for call in _calls_of(module, stored_calls.TARGETS):
         problem = _problem_of(call)
         if problem not in generated:
             generated.add(problem)
@@ -86,6 +105,6 @@ def _alias_results(function: Any, aliases: dict[int, Alias]) -> None:
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
-def _kernel_calls(module: Any) -> list[Any]:
-    calls, targets = find(module, "stablehlo.custom_call"), stored_calls.TARGETS.values()
+def _calls_of(module: Any, targets: Collection[str]) -> list[Any]:
+    calls = find(module, "stablehlo.custom_call")
     return [x for x in calls if x.attributes["call_target_name"].value in targets]

@@ -15,6 +15,7 @@ from jaxmx.errors import DeviceError, JaxmxValueError
 from jaxmx.lowering import calls, portable
 from jaxmx.lowering.xla import decoding_loop, ffi
 from jaxmx.primitives.dot_general import dot_general_p, split_operands
+from jaxmx.primitives.fused import fused_p, run_body
 from jaxmx.primitives.quantize import quantize_p
 from jaxmx.targets import check_runs_here, get_target
 
@@ -54,6 +55,8 @@ def why_not_worth_a_kernel(primitive: Primitive, avals: Sequence[Any], **params:
         shape = rhs.shape(b)
         products = math.prod(lhs.shape(a)) * math.prod(shape[i] for i in rhs.free(len(shape)))
         is_small = products < LEAST_PRODUCTS
+    elif primitive is fused_p:
+        is_small = params["fusion"].products < LEAST_PRODUCTS
     elif primitive is quantize_p:
         is_small = avals[0].size < LEAST_CONVERTED
     else:
@@ -69,6 +72,9 @@ def _lower(primitive: Primitive, context: Any, *operands: Any, **params: Any) ->
         or why_not_worth_a_kernel(primitive, context.avals_in, **params)
         or why_no_kernels()
     )
+    # A body's own operations know how to be sharded.
+    if primitive is fused_p and (is_portable or sharing != "alone"):
+        return mlir.lower_fun(run_body)(context, *operands, **params)
     if is_portable:
         function = portable.RULES[primitive]
         if primitive is dot_general_p:

@@ -17,7 +17,7 @@ from jaxmx.models.interpreter.packed import is_packed
 from jaxmx.models.interpreter.sources import DOTS, LOOKUPS, SOURCES, Source, is_matrix, join
 from jaxmx.primitives import scaled_dot
 
-_MATMULS = DOTS | scaled_dot.RULES.keys()
+_MATMULS = DOTS | scaled_dot.RULES.keys() | {"fused"}
 
 
 class Use(NamedTuple):

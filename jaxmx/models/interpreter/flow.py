@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxmx.jax_private.versions import scan_counts
 
-PLAIN_CALLS = ("closed_call", "call", "eval_jaxpr", "composite")
+PLAIN_CALLS = ("closed_call", "call", "eval_jaxpr", "composite", "fused")
 _CALLS = (*PLAIN_CALLS, "jit", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
 
 Fact = TypeVar("Fact")
@@ -16,6 +16,8 @@ Visitor = Callable[[JaxprEqn, list[Fact]], None]
 
 
 def body_of(equation: JaxprEqn) -> Any:
+    if "fusion" in equation.params:
+        return equation.params["fusion"].body
     return equation.params.get("call_jaxpr") or equation.params["jaxpr"]
 
 

@@ -33,10 +33,15 @@ STRATEGIES = [
 ]
 
 
-def multiply(schedule: Schedule, problem: Matmul, isa: InstructionSet) -> Array:
+def solve(schedule: Schedule, problem: Matmul, isa: InstructionSet) -> list[Array]:
+    return [multiply(schedule, problem, isa, schedule.matrix("a"), schedule.matrix("b"))]
+
+
+def multiply(
+    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+) -> Array:
     if isa.bf16_dots_are_slow and min(problem.m, problem.n) > MOST_DECODE_BOUND_ROWS:
         isa = dataclasses.replace(isa, has_bf16_dots=False)
-    a, b = schedule.matrix("a"), schedule.matrix("b")
     if not _is_better_swapped(problem, isa):
         return _cheapest(problem, isa).multiply(schedule, problem, isa, a, b)
     swapped = _swapped(problem)
