@@ -11,8 +11,10 @@ from jaxmx.kernels import problems
 from jaxmx.kernels.problems.common import Problem, Shapes
 
 _KINDS: list[type[Problem]] = [
+    problems.Convolution,
     problems.Dequantize,
     problems.Matmul,
+    problems.Pool,
     problems.Quantize,
 ]
 TARGETS = {kind.target: kind for kind in _KINDS}

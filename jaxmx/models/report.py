@@ -24,7 +24,7 @@ from jaxmx.models.quantizing.weights import find_weights, is_dense_matrix
 from jaxmx.primitives.dequantize import dequantize
 from jaxmx.tensor import MXTensor, is_mx
 
-_ROUTES = ("kernel", "across", "lookup", "decoded")
+_ROUTES = ("kernel", "convolution", "across", "lookup", "decoded")
 
 
 @dataclasses.dataclass(frozen=True)

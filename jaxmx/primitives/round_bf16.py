@@ -11,6 +11,7 @@ round_bf16_p = new_primitive("round_bf16")
 round_bf16_p.def_abstract_eval(lambda x: x.update(weak_type=False))
 batching.defvectorized(round_bf16_p)
 ad.defjvp(round_bf16_p, lambda tangent, x: tangent)
+ad.primitive_transposes[round_bf16_p] = lambda cotangent, x: [cotangent]
 
 
 def round_bf16(x: Any) -> jax.Array:

@@ -131,7 +131,7 @@ IS_DECODED = {
     "from a branch": ((3, 64), 1, lambda w, x: lax.cond(x[0, 0] > 9, lambda: x, lambda: w)),
     "returned": ((64, 5), 0, lambda w, x: w.T.astype("bfloat16")),
     "to integers": ((64, 5), 0, lambda w, x: x.astype("int32") @ w.astype("int32")),
-    "convolution": ((4, 3, 5), 1, lambda w, x: lax.conv(x[None], w, (1,), "SAME")),
+    "convolution along taps": ((4, 3, 5), 2, lambda w, x: lax.conv(x[None], w, (1,), "SAME")),
 }
 
 

@@ -9,3 +9,6 @@ from jaxmx.kernels.problems.conversions import Dequantize as Dequantize
 from jaxmx.kernels.problems.conversions import Quantize as Quantize
 from jaxmx.kernels.problems.matmul import Matmul as Matmul
 from jaxmx.kernels.problems.matmul import Operand as Operand
+from jaxmx.kernels.problems.windows import Axis as Axis
+from jaxmx.kernels.problems.windows import Convolution as Convolution
+from jaxmx.kernels.problems.windows import Pool as Pool

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmx import jaxprs, wide_integers
-from jaxmx.lowering import portable
+from jaxmx.lowering import portable, windows
 from jaxmx.lowering.iree import adapter, donation
 from jaxmx.lowering.iree.as_bytes import with_floats_as_bytes
 from jaxmx.lowering.iree.closures import is_buffer, lift_closures
@@ -47,6 +47,7 @@ class Program:
     def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
         closed = canonicalize_jaxpr(lift_closures(closed))
         closed = jaxprs.substitute(closed, scaled_dot.choose_rule)
+        closed = jaxprs.substitute(closed, windows.choose_rule)
         captured = {
             place: const if isinstance(const, jax.Array) else jnp.array(const)
             for place, const in enumerate(closed.consts)

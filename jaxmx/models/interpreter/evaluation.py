@@ -10,14 +10,15 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmx import jaxprs
+from jaxmx.lowering.windows import POOLS
 from jaxmx.models.interpreter import in_place, views
 from jaxmx.models.interpreter.contraction import Dot, Sides, packed_dot
 from jaxmx.models.interpreter.flow import open_jaxpr
 from jaxmx.models.interpreter.packed import is_packed
-from jaxmx.models.interpreter.sources import DOTS, LOOKUPS, SOURCES, Source, is_matrix, join
+from jaxmx.models.interpreter.sources import LOOKUPS, PRODUCTS, SOURCES, Source, is_matrix, join
 from jaxmx.primitives import scaled_dot
 
-_MATMULS = DOTS | scaled_dot.RULES.keys() | {"fused"}
+_MATMULS = PRODUCTS | scaled_dot.RULES.keys() | {"fused", *POOLS}
 
 
 class Use(NamedTuple):
@@ -25,7 +26,7 @@ class Use(NamedTuple):
 
     name: str
     # across: a kernel decodes it as it reads it. dense: a matmul of its decoded values.
-    kind: Literal["kernel", "across", "lookup", "decoded", "dense"]
+    kind: Literal["kernel", "convolution", "across", "lookup", "decoded", "dense"]
     reason: str = ""
     is_weight: bool = False  # whether this use shows a weight that is blocked along the right axis
     lengths: tuple[int, ...] = ()  # of what a dense matmul contracts
@@ -37,6 +38,11 @@ class Policy(Protocol):
         self, operands: Sequence[Any], sides: Sides, sources: Sequence[Source]
     ) -> jax.Array | None:
         """A layer's result with its operands quantized, or None if it is to be a plain dot."""
+
+    def for_input(
+        self, operands: Sequence[Any], sources: Sequence[Source]
+    ) -> tuple[str | None, str]:
+        """The format and the scale rule for a convolution's input. None stands for bf16."""
 
 
 Rule = Callable[["Interpreter", core.JaxprEqn, list[Any], list[Source]], Sequence[Any]]
@@ -120,9 +126,6 @@ class Interpreter:
             return results
         view = views.RULES[name](equation, *operands) if name in views.RULES else None
         if view is None:
-            if name == "conv_general_dilated" and is_packed(kernel := operands[1]):
-                is_weight = kernel.axis == equation.params["dimension_numbers"].rhs_spec[1]
-                operands[1] = self.decode(kernel, "a convolution uses it", is_weight=is_weight)
             return bind(equation, self.decode_all(operands, f"{name} needs its values"))
         if name in LOOKUPS and not (is_packed(view) and is_matrix(equation.params["slice_sizes"])):
             # Rows that the model's own routing picks are an expert's biases, not an embedding.

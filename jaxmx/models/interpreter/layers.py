@@ -33,13 +33,13 @@ def is_layer(equation: JaxprEqn, operands: Sequence[Source]) -> bool:
         and any(jnp.issubdtype(each.dtype, jnp.floating) for each in types)
         and (has_weight or not any(side.is_integers for side in sides))
         and not _is_short(equation, sides)
-        and not _asks_for_precision(equation)
+        and not asks_for_precision(equation)
         and rotated_operand(equation, operands) is None
     )
 
 
 def has_weighted_layer(jaxpr: Any, inputs: Sequence[Source], packed: Collection[str]) -> bool:
-    """Whether a weight enters any layer. The `packed` leaves make a layer of any real dot."""
+    """Whether a weight enters any layer. The `packed` leaves make a layer of any real product."""
     found = []
 
     def visit(equation: JaxprEqn, operands: list[Source]) -> None:
@@ -47,6 +47,8 @@ def has_weighted_layer(jaxpr: Any, inputs: Sequence[Source], packed: Collection[
             weights = [side for side in factors(equation, operands) if side.is_weight]
             is_packed = any(name in packed for weight in weights for name in weight.leaves)
             found.append(is_packed or (bool(weights) and is_layer(equation, operands)))
+        elif equation.primitive.name == "conv_general_dilated" and operands[1].is_weight:
+            found.append(any(name in packed for name in operands[1].leaves))
 
     SOURCES.trace(jaxpr, inputs, visit)
     return any(found)
@@ -62,7 +64,7 @@ def _is_short(equation: JaxprEqn, sides: Sequence[Source]) -> bool:
     return isinstance(length, int) and length < shortest  # it may be symbolic
 
 
-def _asks_for_precision(equation: JaxprEqn) -> bool:
+def asks_for_precision(equation: JaxprEqn) -> bool:
     precision = equation.params.get("precision")
     if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
         return lax.Precision.HIGHEST in precision

@@ -8,7 +8,13 @@ import numpy as np
 
 from jaxmx import jaxprs
 from jaxmx.errors import JaxmxTypeError
-from jaxmx.models.interpreter import control_flow, custom_rules, dots, sources  # noqa: F401 (they add rules)
+from jaxmx.models.interpreter import (  # noqa: F401 (they add rules)
+    control_flow,
+    custom_rules,
+    dots,
+    sources,
+    windows,
+)
 from jaxmx.models.interpreter.evaluation import Interpreter, Use
 from jaxmx.models.interpreter.packed import Packed, abstract
 from jaxmx.models.paths import path_name

@@ -32,6 +32,10 @@ class Policy:
         pair = axes.index(operands[lead].axis if is_packed(operands[lead]) else max(axes))
         return quantized_dot(Plan(sides, *chosen, pair), operands)
 
+    def for_input(self, operands: Sequence[Any], sources: Sequence[Source]) -> Quantizer:
+        chosen = self._choose(operands, sources)
+        return chosen[0][0] if chosen else self.activations._replace(format=None)
+
     def _choose(
         self, operands: Sequence[Any], sources: Sequence[Source]
     ) -> tuple[tuple[Quantizer, ...], Quantizer] | None:
