@@ -136,7 +136,9 @@ def _random_axis(rng, longest, spacings):
 
 def random_convolution(rng):
     names = "012"[: _pick(rng, 1, 2, 2, 2, 3)]
-    axes = tuple(_random_axis(rng, (400, 24, 6)[len(names) - 1], (1, 1, 1, 2)) for _ in names)
+    axes = tuple(
+        _random_axis(rng, (400, 24, 6)[len(names) - 1], (1, 1, 1, 1, 2, 3, 4)) for _ in names
+    )
     parts = (f"NC{names}", f"OI{names}", f"NC{names}")
     shuffled = " ".join("".join(rng.permutation(list(part))) for part in parts)
     layout = _pick(rng, " ".join(parts), f"N{names}C {names}IO N{names}C", shuffled)

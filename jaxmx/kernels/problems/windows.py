@@ -125,6 +125,8 @@ class Convolution:
         start = 0 if not settings["outputs_first"] else 1 if settings["weights"] in FORMATS else 2
         moves = zip(lengths, w[start : start + len(lengths)], settings["axes"], strict=True)
         axes = tuple(Axis(length, window, *rest).checked() for length, window, rest in moves)
+        if settings["activations"] not in ("f32", "bf16", *FORMATS):
+            raise ValueError("its activations are of an unknown kind")
         return cls(batch, axes, groups, inputs, outputs, *(settings[x] for x in _KINDS_AND_LAYOUTS))
 
 
@@ -158,5 +160,7 @@ class Pool:
 
     @classmethod
     def from_call(cls, settings: dict[str, Any], operands: Shapes, results: Shapes) -> Self:
+        if settings["kind"] not in ("max", "min", "sum"):
+            raise ValueError("it is an unknown kind of pool")
         moves = zip(operands[0], settings["axes"], strict=True)
         return cls(settings["kind"], tuple(Axis(length, *rest).checked() for length, rest in moves))

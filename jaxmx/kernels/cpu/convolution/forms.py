@@ -34,6 +34,7 @@ class Form(Protocol):
     steps: int  # in a run
     words: int  # of the image for one group of a pixel; all zeros stand for zero
     record: int  # words of the image in a step
+    spread: int  # neighbouring lanes that share an output, and take neighbouring words
     depth: int  # vectors of the panel for each step and register
     group_steps: int  # that GROUP inputs take
     takes_factors: bool  # whether weights may enter the panel times their factors
@@ -80,13 +81,17 @@ class _Floats:
         self.takes_factors = not self.paired
         last = problem.axes[-1]
         # So that a few channels, as of colours, still make a long loop.
-        merges = not problem.format and problem.groups == 1 and last.dilation == 1
+        merges = not problem.format and problem.groups == last.dilation == last.spacing == 1
         self.merged_taps = last.window if merges else 1
         in_word = 2 if self.paired else 1
         self.words = problem.inputs // in_word
-        self.record = self.depth = math.gcd(self.merged_taps * self.words, floats.UNROLL)
-        self.steps = self.merged_taps * self.words // self.record
-        self.group_steps = GROUP // in_word // self.record
+        run = self.merged_taps * self.words
+        # Lanes that a few outputs would leave empty can work on other inputs.
+        spare = 1 if problem.format else max(isa.lanes >> (problem.outputs - 1).bit_length(), 1)
+        self.spread = math.gcd(run, spare)
+        self.depth = math.gcd(run // self.spread, floats.UNROLL, GROUP // self.spread)
+        self.record = self.depth * self.spread
+        self.steps, self.group_steps = run // self.record, GROUP // in_word // self.record
         self.tile_rows, self.tile_vectors = 6, isa.registers // 8
 
     def converter(self, kernel: Kernel) -> Callable[[Value], list[Value]]:
@@ -112,7 +117,7 @@ class _Floats:
         return read
 
     def multiply(self, totals: list[Value], rows: int, column: Column, word: Word) -> list[Value]:
-        for place in range(self.record):
+        for place in range(self.depth):
             weights = column(place)
             for row in range(rows):
                 value = word(row, place)
@@ -129,7 +134,7 @@ class _Floats:
 class _Bytes:
     """The matmul's integer arithmetic. A step is a block."""
 
-    merged_taps = group_steps = 1
+    merged_taps = group_steps = spread = 1
     takes_factors = False
 
     def __init__(self, problem: Convolution, isa: InstructionSet) -> None:

@@ -1,6 +1,8 @@
 """A convolution's main loops. A tile is a few output pixels by a panel's output channels."""
 
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jaxmx.kernels.builder import (
     Value,
@@ -12,12 +14,15 @@ from jaxmx.kernels.builder import (
     loop,
     minimum,
     when,
+    where,
 )
 from jaxmx.kernels.cpu.convolution.forms import Form
 from jaxmx.kernels.cpu.convolution.image import Image
+from jaxmx.kernels.cpu.convolution.phases import Phases
 from jaxmx.kernels.cpu.convolution.weights import Chunk, Panel
-from jaxmx.kernels.cpu.indices import coordinates, flat_index
+from jaxmx.kernels.cpu.indices import flat_index
 from jaxmx.kernels.cpu.kernel import MOST_WORKGROUPS, Kernel, ceil_div, share
+from jaxmx.kernels.cpu.shuffles import repeated, zero_padded
 from jaxmx.kernels.launch import Array, Parts
 from jaxmx.kernels.problems import Convolution, Tensor
 
@@ -29,43 +34,50 @@ LEAST_PRODUCTS = 1 << 21
 MOST_ROWS = 8  # each takes a register for its address
 
 
+class _Pixel(NamedTuple):
+    corner: Value  # where its window starts in the image
+    start: Value  # where its channels start in the result
+    exists: Value | None
+
+
 class Tiles:
     def __init__(
         self, kernel: Kernel, problem: Convolution, form: Form, image: Image, w: Parts[Array]
     ) -> None:
         self.kernel, self.problem, self.form, self.lanes = kernel, problem, form, form.isa.lanes
         self.image, self.axes = kernel.read(image.array), image.axes
-        self.panel = Panel(kernel, problem, form, w)
+        self.phases = Phases(problem)
+        self.panel = Panel(kernel, problem, form, w, self.phases.taps // form.merged_taps)
         self.channels = problem.groups * problem.outputs
-        shape = (problem.batch, *(axis.count for axis in problem.axes), self.channels)
-        self.y = kernel.output(Tensor(shape, "f32"))
+        self.shape = (problem.batch, *(axis.count for axis in problem.axes))
+        self.y = kernel.output(Tensor((*self.shape, self.channels), "f32"))
         most_rows = min(form.tile_rows * form.tile_vectors // self.panel.vectors, MOST_ROWS)
-        self.rows = ceil_div(problem.pixels, ceil_div(problem.pixels, most_rows))
+        self.rows = ceil_div(self.phases.pixels, ceil_div(self.phases.pixels, most_rows))
 
     def emit(self) -> None:
-        panel, pixels = self.panel, self.problem.pixels
+        panel, pixels = self.panel, self.phases.pixels
         in_group = ceil_div(panel.outputs, panel.width)
         panels, tiles = self.channels // panel.outputs * in_group, ceil_div(pixels, self.rows)
-        products = self.rows * panel.width * self.problem.taps * self.problem.inputs  # of a tile
-        least = max(LEAST_BLOCK_TILES, LEAST_PRODUCTS // (products * panels))
-        block_tiles = min(
-            share(tiles, max(least, tiles * panels // MOST_WORKGROUPS)), MOST_BLOCK_TILES
-        )
-        first_tile = self.kernel.workgroup(1, ceil_div(tiles, block_tiles)) * block_tiles
+        products = self.rows * panel.width * self.phases.taps * self.problem.inputs  # of a tile
+        least = LEAST_PRODUCTS // (products * panels), tiles * panels // MOST_WORKGROUPS
+        block_tiles = min(share(tiles, max(LEAST_BLOCK_TILES, *least)), MOST_BLOCK_TILES)
+        block = self.kernel.workgroup(1, ceil_div(tiles, block_tiles) * self.phases.count)
+        self.phase, first_tile = block % self.phases.count, block // self.phases.count * block_tiles
         stop_tile = first_tile + block_tiles
-        least = LEAST_PRODUCTS // (products * block_tiles)
-        for number in loop(*self.kernel.spread(0, panels, least)):
+        for number in loop(
+            *self.kernel.spread(0, panels, LEAST_PRODUCTS // (products * block_tiles))
+        ):
             self.group, self.column = number // in_group, number % in_group * panel.width
             for chunk in self._chunks():
-                panel.fill(chunk, self.group * panel.outputs, self.column)
+                self._fill(chunk)
                 for tile in loop(first_tile, minimum(stop_tile, pixels // self.rows)):
                     self._add_tile(chunk, tile * self.rows, self.rows)
                 if rest := pixels % self.rows:
                     with when(stop_tile >= tiles):
                         self._add_tile(chunk, index(pixels - rest), rest)
 
-    def _chunks(self) -> Any:
-        def ranges(total: int, each: int) -> Any:
+    def _chunks(self) -> Iterator[Chunk]:
+        def ranges(total: int, each: int) -> Iterator[tuple[Value, Value]]:
             for first in loop(0, total, each):
                 yield first, minimum(total - first, each) if total % each else index(each)
 
@@ -73,58 +85,66 @@ class Tiles:
             for steps in ranges(self.form.steps, self.panel.chunk_steps):
                 yield Chunk(*runs, *steps)
 
+    def _first_tap(self, chunk: Chunk, run: Value) -> tuple[list[Value], Value | None]:
+        return self.phases.tap(self.phase, (chunk.first_run + run) * self.form.merged_taps)
+
+    def _fill(self, chunk: Chunk) -> None:
+        for run in loop(0, chunk.runs):
+            tap = flat_index(self._first_tap(chunk, run)[0], [axis.window for axis in self.axes])
+            self.panel.fill(chunk, run, tap, self.group * self.panel.outputs, self.column)
+
     def _add_tile(self, chunk: Chunk, first_pixel: Value, rows: int) -> None:
-        corners = [self._corner(first_pixel + row) for row in range(rows)]
+        pixels = [self._pixel(first_pixel + row) for row in range(rows)]
         zeros = [constant(0, "f32", self.lanes)] * (rows * self.panel.vectors)
         has_sums = chunk.first_run + chunk.first_step > 0
-
-        def add_run(run: Value, totals: list[Value]) -> list[Value]:
-            return self._add_run(chunk, run, corners, totals)
-
+        add_run = functools.partial(self._add_run, chunk, [pixel.corner for pixel in pixels])
         if self.form.takes_factors:
-            self._add_to_result(fold(0, chunk.runs, 1, zeros, add_run), first_pixel, has_sums)
+            self._add_to_result(fold(0, chunk.runs, 1, zeros, add_run), pixels, has_sums)
             return
         for run in loop(0, chunk.runs):
-            self._add_to_result(add_run(run, zeros), first_pixel, has_sums | (run > 0), run)
+            totals = add_run(run, zeros)
+            self._add_to_result(totals, pixels, has_sums | (run > 0), self.panel.factors(run))
 
     def _words_before(self, batch: Any, places: list[Value]) -> Value:
         shape = (self.problem.batch, *(axis.length for axis in self.axes))
         return flat_index([batch, *places], shape) * (self.problem.groups * self.form.words)
 
-    def _corner(self, pixel: Value) -> Value:
-        """Where an output pixel's window starts in the image."""
-        counts = (axis.count for axis in self.axes)
-        batch, *places = coordinates(pixel, (self.problem.batch, *counts))
+    def _pixel(self, number: Value) -> _Pixel:
+        (batch, *places), exists = self.phases.pixel(self.phase, number)
+        if self.phases.count > 1:
+            number = flat_index([batch, *places], self.shape)
         strided = [place * axis.stride for place, axis in zip(places, self.axes, strict=True)]
-        return self._words_before(batch, strided)
+        return _Pixel(self._words_before(batch, strided), number * self.channels, exists)
 
     def _add_run(
-        self, chunk: Chunk, run: Value, corners: list[Value], totals: list[Value]
+        self, chunk: Chunk, corners: list[Value], run: Value, totals: list[Value]
     ) -> list[Value]:
         form, panel = self.form, self.panel
-        tap = (chunk.first_run + run) * form.merged_taps
-        places = coordinates(tap, [axis.window for axis in self.axes])
+        places, exists = self._first_tap(chunk, run)
         dilated = [place * axis.dilation for place, axis in zip(places, self.axes, strict=True)]
         start = self._words_before(0, dilated)
-        if self.problem.is_depthwise:
-            weights = panel.columns(run, index(0), 0) * len(corners)
+
+        def add_depthwise(step: Value, totals: list[Value]) -> list[Value]:
+            weights, vectors = panel.columns(run, step, 0) * len(corners), self._vectors()
             values = (
                 self.image.load(corner + start + first, self.lanes, mask)
                 for corner in corners
-                for first, mask in self._vectors()
+                for first, mask in vectors
             )
             triples = zip(values, weights, totals, strict=True)
             return [fma(x.view("f32"), w.view("f32"), total) for x, w, total in triples]
-        start += self.group * form.words + chunk.first_step * form.record
 
-        def advance(step: Value, totals: list[Value]) -> list[Value]:
+        def add_step(step: Value, totals: list[Value]) -> list[Value]:
+            first = start + self.group * form.words + (chunk.first_step + step) * form.record
+
             def word(row: int, place: Any) -> Value:
-                position = corners[row] + start + step * form.record + place
-                return self.image.load(position).broadcast(self.lanes)
+                words = self.image.load(corners[row] + first + place * form.spread, form.spread)
+                return repeated(words, self.lanes // form.spread)
 
             return form.multiply(totals, len(corners), lambda i: panel.columns(run, step, i), word)
 
-        return fold(0, chunk.steps, 1, totals, advance)
+        steps = chunk.steps if exists is None else where(exists, chunk.steps, 0)
+        return fold(0, steps, 1, totals, add_depthwise if self.problem.is_depthwise else add_step)
 
     def _vectors(self) -> list[tuple[Value, Value | None]]:
         """Each register's first output channel in its group, and which of its lanes exist."""
@@ -137,21 +157,30 @@ class Tiles:
         return found
 
     def _add_to_result(
-        self, totals: list[Value], first_pixel: Value, has_sums: Value, run: Value | None = None
+        self,
+        totals: list[Value],
+        pixels: list[_Pixel],
+        has_sums: Value,
+        factors: list[Value] | None = None,
     ) -> None:
-        """With a `run`, the totals are its alone, and still lack its factors."""
+        """With `factors`, the totals are those of one run."""
         panel = self.panel
-        most_runs = panel.chunk_runs if run is None else 1
+        most_runs = 1 if factors else panel.chunk_runs
         is_only = panel.runs <= most_runs and panel.chunk_steps == self.form.steps
-        origin = first_pixel * self.channels + self.group * panel.outputs
-        factors = None if run is None else panel.factors(run)
-        for vector, (first, mask) in enumerate(self._vectors()):
-            for row, total in enumerate(totals[vector :: panel.vectors]):
-                position = origin + first + row * self.channels
+        for vector, (first, in_group) in enumerate(self._vectors()):
+            for pixel, total in zip(pixels, totals[vector :: panel.vectors], strict=True):
+                while len(total) > self.lanes // self.form.spread:
+                    total = total[::2] + total[1::2]
+                total, mask = zero_padded(total, self.lanes), self._both(in_group, pixel.exists)
+                position = pixel.start + self.group * panel.outputs + first
                 if is_only:
                     total = total * factors[vector] if factors else total
                 else:
-                    present = has_sums.broadcast(self.lanes) if mask is None else mask & has_sums
-                    earlier = self.y.load(position, self.lanes, present)
+                    earlier = self.y.load(position, self.lanes, self._both(mask, has_sums))
                     total = fma(total, factors[vector], earlier) if factors else total + earlier
                 self.y.store(total, position, mask)
+
+    def _both(self, mask: Value | None, condition: Value | None) -> Value | None:
+        if condition is None:
+            return mask
+        return condition.broadcast(self.lanes) if mask is None else mask & condition

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxmx.kernels.builder import Value, concatenate, first_lanes, loop, minimum
 from jaxmx.kernels.cpu import operands
 from jaxmx.kernels.cpu.convolution.forms import Form, as_matmul
@@ -24,14 +26,16 @@ class Chunk(NamedTuple):
 class Panel:
     """`[runs, steps, depth, width]` words. Unless the form takes factors, each run's follow it."""
 
-    def __init__(self, kernel: Kernel, problem: Convolution, form: Form, w: Parts[Array]) -> None:
+    def __init__(
+        self, kernel: Kernel, problem: Convolution, form: Form, w: Parts[Array], runs: int
+    ) -> None:
         self._kernel, self._problem, self._form = kernel, problem, form
         self._w, self._lanes = kernel.read_matrix(w), form.isa.lanes
         self.outputs = as_matmul(problem, problem.inputs).n  # that can share a panel
         vectors = ceil_div(self.outputs, self._lanes)
         self.vectors = ceil_div(vectors, ceil_div(vectors, form.tile_vectors))
         self.width = self.vectors * self._lanes
-        self.runs = problem.taps // form.merged_taps
+        self.runs = runs
 
         self._step_words = form.depth * self.width
         factor_words = 0 if form.takes_factors else self.width
@@ -55,28 +59,31 @@ class Panel:
         starts = range(0, self.width, self._lanes)
         return [self._words.load(position + start, self._lanes) for start in starts]
 
-    def fill(self, chunk: Chunk, origin: Value, column: Value) -> None:
+    def fill(self, chunk: Chunk, run: Value, tap: Value, origin: Value, column: Value) -> None:
         """`origin` is the group's first output channel, and `column` counts from there."""
-        fill_run = self._decode if self._problem.format else self._copy
-        for run in loop(0, chunk.runs):
-            fill_run(chunk, run, origin, column)
+        (self._decode if self._problem.format else self._copy)(chunk, run, tap, origin, column)
 
-    def _copy(self, chunk: Chunk, run: Value, origin: Value, column: Value) -> None:
+    def _copy(self, chunk: Chunk, run: Value, tap: Value, origin: Value, column: Value) -> None:
         problem, form = self._problem, self._form
-        is_ragged = self.outputs % self.width
-        mask = first_lanes(self.outputs - column, self.width) if is_ragged else None
-        for word in loop(0, chunk.steps * form.depth):
-            element = chunk.first_step * form.depth + word
-            line = (chunk.first_run + run) * (form.merged_taps * problem.inputs) + element
+        width = self.width // form.spread
+        mask = first_lanes(self.outputs - column, width) if self.outputs % width else None
+        by_output = np.arange(self.width).reshape(form.spread, width).T.ravel()
+
+        def read(element: Value) -> Value:
+            line = tap * problem.inputs + element
             if problem.outputs_first:
                 line = line % problem.inputs * problem.taps + line // problem.inputs
             start = line * (problem.groups * problem.outputs) + origin + column
-            values = self._w.values.load(start, self.width, mask)
+            return self._w.values.load(start, width, mask)
+
+        for word in loop(0, chunk.steps * form.depth):
+            first = (chunk.first_step * form.depth + word) * form.spread
+            values = concatenate([read(first + i) for i in range(form.spread)]).shuffle(by_output)
             self._words.store(values.view("i32"), run * self._run_words + word * self.width)
 
-    def _decode(self, chunk: Chunk, run: Value, origin: Value, column: Value) -> None:
+    def _decode(self, chunk: Chunk, run: Value, tap: Value, origin: Value, column: Value) -> None:
         problem, form, lanes = self._problem, self._form, self._lanes
-        w, row_stride = self._of_tap(chunk.first_run + run)
+        w, row_stride = self._of_tap(tap)
         assert problem.format
         k = row_stride * problem.format.blocks(problem.inputs) * problem.format.block
         read = form.column_reader(self._kernel, w, as_matmul(problem, k))
