@@ -22,7 +22,8 @@ from jaxmx.primitives.quantize import fake_quantize
 from jaxmx.primitives.round_bf16 import round_bf16
 from jaxmx.tensor import MXTensor
 
-POOLS = ("reduce_window_max", "reduce_window_min", "reduce_window_sum")
+POOLS = ("reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum")
+_EXTREMES = {lax.max_p: lax.reduce_window_max_p, lax.min_p: lax.reduce_window_min_p}
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -36,7 +37,11 @@ def choose_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
         return None
     if name in POOLS:
         work = avals[-1].size * math.prod(params["window_dimensions"])
-        return _pool_rule(equation.primitive) if work >= LEAST_PRODUCTS else None
+        if work < LEAST_PRODUCTS:
+            return None
+        if name == "reduce_window":
+            return _pool_from_a_start if _only_operation(params["jaxpr"]) in _EXTREMES else None
+        return functools.partial(_pool, equation.primitive)
     outputs = avals[1].shape[params["dimension_numbers"].rhs_spec[0]]
     return _dense_convolution if avals[2].size * avals[1].size >= LEAST_PRODUCTS * outputs else None
 
@@ -57,19 +62,31 @@ def has_kernel(equation: JaxprEqn) -> bool:
     )
 
 
-@functools.cache
-def _pool_rule(primitive: Primitive) -> Callable[..., jax.Array]:
-    kind = primitive.name.removeprefix("reduce_window_")
+def _pool(primitive: Primitive, x: jax.Array, **params: Any) -> jax.Array:
+    kind, window = primitive.name.removeprefix("reduce_window_"), params["window_dimensions"]
+    moves = (params["window_strides"], params["padding"], params["window_dilation"])
+    problem, wide = Pool(kind, _axes(x.shape, window, *moves, [1] * x.ndim)), as_f32(x, "x")
+    what, work = f"{kind} pool of f32{list(x.shape)}", problem.results[0].size * math.prod(window)
+    (y,) = fuse(what, problem, {"x": wide}, work, lambda: [primitive.bind(wide, **params)])
+    return _narrowed(y, x.dtype)
 
-    def pool(x: jax.Array, **params: Any) -> jax.Array:
-        moves = (params["window_strides"], params["padding"], params["window_dilation"])
-        problem = Pool(kind, _axes(x.shape, params["window_dimensions"], *moves, [1] * x.ndim))
-        wide, taps = as_f32(x, "x"), math.prod(params["window_dimensions"])
-        what, work = f"{kind} pool of f32{list(x.shape)}", problem.results[0].size * taps
-        (y,) = fuse(what, problem, {"x": wide}, work, lambda: [primitive.bind(wide, **params)])
-        return _narrowed(y, x.dtype)
 
-    return pool
+def _only_operation(reducer: Any) -> Primitive | None:
+    """The primitive that a reducer applies to its two arguments, if that is all that it does."""
+    if len(reducer.eqns) != 1:
+        return None
+    (equation,) = reducer.eqns
+    takes_both = set(map(id, equation.invars)) == set(map(id, reducer.invars))
+    return equation.primitive if takes_both and equation.outvars == reducer.outvars else None
+
+
+def _pool_from_a_start(
+    x: jax.Array, start: jax.Array, *, jaxpr: Any, consts: Any, **params: Any
+) -> jax.Array:
+    """JAX does not know a pool whose first value is traced, as it is in an Equinox layer."""
+    combine = jaxpr.eqns[0].primitive
+    y = _pool(_EXTREMES[combine], x, **params)
+    return combine.bind(y, lax.full_like(y, start))
 
 
 def _dense_convolution(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:

@@ -101,6 +101,19 @@ def test_outside_autocast_bf16_is_summed_in_f32_by_a_kernel():
     np.testing.assert_array_equal(jaxmx.jit(pooled)(w, x), expected, strict=True)
 
 
+def test_a_pool_whose_first_value_is_traced():
+    def pool(start, x, combine=lax.min):
+        return lax.reduce_window(x, start, combine, (1, 48, 1), (1, 1, 1), "SAME")
+
+    x, start = normal(0, *X.shape), np.float32(-2)
+    assert fused(jaxmx.autocast(pool), start, x)
+    expected = np.broadcast_to(x.min(axis=1, keepdims=True, initial=start), x.shape)
+    np.testing.assert_array_equal(jax.jit(jaxmx.autocast(pool))(start, x), expected)
+    assert not fused(
+        jaxmx.autocast(lambda *args: pool(*args, lambda a, b: lax.min(a, a))), start, x
+    )
+
+
 def test_an_export_compiles_for_a_cpu_and_for_a_card(tmp_path):
     cast = jaxmx.autocast(pooled, activations="mxint8")
     jaxmx.export(cast, X, params=PACKED, path=tmp_path / "model", targets=("cpu", "sm_86"))
