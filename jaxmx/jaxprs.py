@@ -95,6 +95,12 @@ def because(reason: str) -> Any:
     return jax.named_scope(_REASON + reason)
 
 
+def with_reason(equation: JaxprEqn, reason: str) -> JaxprEqn:
+    source = equation.source_info
+    names = source.name_stack.extend(_REASON + reason)
+    return equation.replace(source_info=source.replace(name_stack=names))
+
+
 def reason_for(equation: JaxprEqn) -> str | None:
     names = [scope.name for scope in equation.source_info.name_stack.stack]
     return next((x.removeprefix(_REASON) for x in names[::-1] if x.startswith(_REASON)), None)

@@ -14,6 +14,9 @@ from jaxmx.errors import DeviceError, JaxmxValueError
 CUDA_TARGETS = ("sm_80", "sm_86", "sm_89")
 TARGETS = ("cpu", *CUDA_TARGETS)
 
+# For one CPU kernel. IREE's worker threads have 128 KiB.
+MOST_STACK_BYTES = 64 * 1024
+
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2"})
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c"}
 _V4 = _V3 | {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"}
@@ -53,6 +56,7 @@ class Target:
             f"--iree-llvmcpu-target-triple={'aarch64' if is_arm else 'x86_64'}-unknown-unknown",
             f"--iree-llvmcpu-target-cpu={'generic' if is_arm else self.level}",
             f"--iree-llvmcpu-target-cpu-features={features}",
+            f"--iree-llvmcpu-stack-allocation-limit={MOST_STACK_BYTES}",
             "--iree-opt-level=O3",
             # Data tiling can take over 10 s to compile one bf16 matmul.
             "--iree-opt-data-tiling=false",

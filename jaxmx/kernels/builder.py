@@ -262,6 +262,17 @@ def fold(
     return results
 
 
+def find_first(start: Any, stop: Any, step: Any, test: Callable[[Value], Value]) -> Value:
+    """The first position of a range for which `test` holds, or else one at `stop` or past it."""
+    found, position, following = (Value(fresh_name(), "index") for _ in range(3))
+    write(f"{found} = scf.while ({position} = {index(start)}) : (index) -> index {{")
+    is_inside = position < stop
+    (goes_on,) = amend(is_inside, [is_inside], lambda _: test(position) ^ 1)
+    write(f"scf.condition({goes_on}) {position} : index\n}} do {{\n^next({following}: index):")
+    write(f"scf.yield {following + step} : index\n}}")
+    return found
+
+
 def amend(
     condition: Value, values: Sequence[Value], change: Callable[[Value], Value]
 ) -> list[Value]:

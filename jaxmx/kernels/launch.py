@@ -68,6 +68,10 @@ class Launch:
     outputs: tuple[Binding, ...]
     tables: str = ""
     threads: int = 1  # in a workgroup
+    stack_bytes: int = 0
+    # Launches with an equal value share out their work alike: a workgroup of the later one reads,
+    # of what the earlier one wrote, only the part of the workgroup with its own number.
+    ownership: Any = None
 
 
 class Transpose(NamedTuple):
@@ -92,6 +96,11 @@ class Schedule:
         index = self.operands.get(f"{name}_index")
         found = (self.operands.get(f"{name}_{part}") for part in Parts._fields)
         return Parts(*(dataclasses.replace(array, index=index) for array in found if array))
+
+    def launch_name(self, role: str) -> str:
+        name = f"{self.name}_{role}"
+        taken = sum(isinstance(x, Launch) and x.name.startswith(name) for x in self.steps)
+        return f"{name}{taken + 1}" if taken else name
 
     def new_array(self, tensor: Tensor) -> Array:
         self._arrays_made += 1

@@ -11,11 +11,14 @@ from jaxmx.kernels import problems
 from jaxmx.kernels.problems.common import Problem, Shapes
 
 _KINDS: list[type[Problem]] = [
+    problems.Attention,
     problems.Convolution,
     problems.Dequantize,
+    problems.Layer,
     problems.Matmul,
     problems.Pool,
     problems.Quantize,
+    problems.Rows,
 ]
 TARGETS = {kind.target: kind for kind in _KINDS}
 

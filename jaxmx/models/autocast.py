@@ -4,12 +4,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
 from jaxmx import jaxprs
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import get_format, get_scale_rule
+from jaxmx.jax_private.tracing import is_outside_transformations
+from jaxmx.models import fusion
 from jaxmx.models.interpreter.evaluation import Interpreter
 from jaxmx.models.interpreter.layers import SHORTEST_CONTRACTION, has_weighted_layer
-from jaxmx.models.interpreter.model import Model, check_callable
+from jaxmx.models.interpreter.model import Model, check_callable, split_arrays
 from jaxmx.models.paths import Rules, format_name
 from jaxmx.models.training.in_flight import Quantizer
 from jaxmx.models.training.policy import Policy
@@ -56,6 +60,23 @@ def autocast(
                 f"matmul of default precision, over {SHORTEST_CONTRACTION} elements or more, "
                 "derives from its first argument alone; pass the parameters first"
             )
-        return model.run(interpreter, model.inputs)
+        if is_outside_transformations():
+            return model.run(interpreter, model.inputs)
+        return _run_fused(model, interpreter)
 
     return cast
+
+
+def _run_fused(model: Model, interpreter: Interpreter) -> Any:
+    rebuilders = []
+
+    def run(inputs: list[Any]) -> list[Any]:
+        arrays, rebuild = split_arrays(model.run(interpreter, inputs))
+        rebuilders.append(rebuild)
+        return arrays
+
+    run.__name__ = model.name
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)(model.inputs)
+    closed = fusion.fuse(closed)
+    results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(model.inputs))
+    return rebuilders[0](jax.tree.unflatten(jax.tree.structure(shapes), results))

@@ -26,6 +26,7 @@ class Fusion:
     results: tuple[Any, ...]  # abstract values, each with as many elements as the problem's result
     products: int  # roughly how many multiplications it takes, or operations if it has few
     body: ClosedJaxpr = dataclasses.field(compare=False)
+    structure: Any = ()  # whatever else tells bodies apart
 
     def __repr__(self) -> str:
         return str(self.problem.name)

@@ -80,7 +80,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         elif equation.primitive in calls.RULES:
             obstacle = _why_portable(equation, devices, is_partly_manual)
             under_xla = _under_jax_jit(equation, devices, obstacle)
-            operations[_describe(equation), under_xla, _kernels(as_stored, target)] += 1
+            what = _describe(equation)
+            if equation.primitive is not dequantize_p and reason:
+                what += f"; {reason}"
+            operations[what, under_xla, _kernels(as_stored, target)] += 1
             if equation.primitive is dequantize_p and reason:
                 decoded[reason] = None
             elif equation.primitive is dot_general_p:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from jaxmx import codec
+from jaxmx.formats import Format
 from jaxmx.kernels import blocks
-from jaxmx.kernels.builder import Value, first_lanes, loop
-from jaxmx.kernels.cpu import operands
+from jaxmx.kernels.builder import Buffer, Value, first_lanes, loop, when
+from jaxmx.kernels.cpu import elementary, operands
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, launch, prefetch
-from jaxmx.kernels.launch import Array, Schedule
+from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Dequantize, Quantize
 
 PREFETCH_VALUES = 1024
@@ -20,24 +21,48 @@ def quantize(schedule: Schedule, problem: Quantize, isa: InstructionSet) -> list
         x = kernel.read(schedule.operands["x"])
         tensor_scales = kernel.read(schedule.operands["tensor_scales"])
         noise = kernel.read(schedule.operands["noise"]) if problem.stochastic else None
-        codes, scales = map(kernel.output, problem.results)
+        packed = Parts(*map(kernel.output, problem.results))
         for row, number, start, mask in _each_block(kernel, problem):
             for line in range(0, format.block, operands.line_elements(x)):
                 prefetch(x, start + (PREFETCH_VALUES + line))
-            elements, scale = codec.quantize_block(
-                blocks.OPS,
-                format,
-                problem.rule,
-                x.load(start, format.block, mask).view("i32"),
-                tensor_scales.load(row).view("i32"),
-                noise.load(start, format.block, mask) if noise else None,
+            values, tensor_scale = x.load(start, format.block, mask), tensor_scales.load(row)
+            bits = noise.load(start, format.block, mask) if noise else None
+            store_block(
+                packed, number, format, problem.rule, values, tensor_scale.view("i32"), bits
             )
-            scales.store(scale.to("i8"), number)
-            position = number * format.block_bytes
-            for plane in blocks.pack(elements, format):
-                codes.store(plane, position)
-                position += len(plane)
     return kernel.results
+
+
+def store_block(
+    packed: Parts[Buffer],
+    number: Value,
+    format: Format,
+    rule: str,
+    values: Value,
+    tensor_scale: Value | None = None,
+    noise: Value | None = None,
+) -> None:
+    def store(elements: Value, scale: Value) -> None:
+        packed.scales.store(scale.to("i8"), number)
+        position = number * format.block_bytes
+        for plane in blocks.pack(elements, format):
+            packed.values.store(plane, position)
+            position += len(plane)
+
+    bits, element = values.view("i32"), format.element
+    if not element.is_integer or rule == "mse" or noise is not None:
+        store(*codec.quantize_block(blocks.OPS, format, rule, bits, tensor_scale, noise))
+        return
+    # Activations become integers in every call. Away from f32's ends, floats take fewer steps.
+    largest = (bits & codec.MAGNITUDE).reduce("max")
+    scale = codec.e8m0_scale(blocks.OPS, element, rule, largest)
+    is_ordinary = (largest >= 32 << 23) & (largest < codec.INFINITY)
+    with when(is_ordinary):
+        steps = values * ((2 * codec.BIAS + element.mantissa_bits - scale) << 23).view("f32")
+        steps = elementary.at_most(elementary.at_least(steps, -element.max_code), element.max_code)
+        store((steps + elementary.ROUNDER).view("i32"), scale)
+    with when(is_ordinary ^ 1):
+        store(*codec.quantize_block(blocks.OPS, format, rule, bits, tensor_scale))
 
 
 def dequantize(schedule: Schedule, problem: Dequantize, isa: InstructionSet) -> list[Array]:

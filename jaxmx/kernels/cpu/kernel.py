@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxmx.kernels import builder
-from jaxmx.kernels.builder import Buffer, Value, fresh_name, write
+from jaxmx.kernels.builder import WIDTHS, Buffer, Value, fresh_name, write
 from jaxmx.kernels.launch import (
     Array,
     Binding,
@@ -21,7 +21,7 @@ from jaxmx.kernels.launch import (
 from jaxmx.kernels.problems import Tensor
 
 CACHE_LINE = 64
-# IREE's worker threads have 128 KiB of stack, and it refuses a kernel that takes over 32 KiB.
+# What a matmul keeps on its stack should stay in L1.
 STACK_BYTES = 32 * 1024
 # Enough workgroups to balance many cores, but none so small that starting it shows.
 MOST_WORKGROUPS = 64
@@ -48,6 +48,8 @@ class Kernel:
         self.outputs: list[Binding] = []
         self.grid = [1, 1]  # IREE counts a third axis in only 16 bits, so there is none
         self.tables: list[str] = []
+        self.stack_bytes = 0
+        self.ownership: Any = None
 
     @property
     def results(self) -> list[Array]:
@@ -82,6 +84,7 @@ class Kernel:
 
     def stack(self, element: str, size: int) -> Buffer:
         buffer = Buffer(fresh_name(), element, size)
+        self.stack_bytes += ceil_div(size * WIDTHS[element] // 8, CACHE_LINE) * CACHE_LINE
         write(f"{buffer.name} = memref.alloca() alignment = {CACHE_LINE} : {buffer.type}")
         return buffer
 
@@ -110,9 +113,12 @@ def prefetch(buffer: Buffer, position: Any) -> None:
 def launch(schedule: Schedule, role: str) -> Iterator[Kernel]:
     """Write a kernel inside the block. At its end, it is the schedule's next step."""
     with builder.body() as lines:
-        kernel = Kernel(schedule, f"{schedule.name}_{role}")
+        kernel = Kernel(schedule, schedule.launch_name(role))
         yield kernel
     across, down = kernel.grid
     inputs, outputs = tuple(kernel.inputs.values()), tuple(kernel.outputs)
     body, tables = "\n".join(lines), "\n".join(kernel.tables)
-    schedule.steps.append(Launch(kernel.name, body, (across, down), inputs, outputs, tables))
+    written = Launch(kernel.name, body, (across, down), inputs, outputs, tables)
+    schedule.steps.append(
+        dataclasses.replace(written, stack_bytes=kernel.stack_bytes, ownership=kernel.ownership)
+    )

@@ -46,6 +46,12 @@ def fold_steps(
     return advance(index(whole), totals, rest) if rest else totals
 
 
+def own_rows(kernel: Kernel, rows: int, length: int) -> Iterator[Value]:
+    """Wrap a `for` body in the loop over this workgroup's share of some rows."""
+    kernel.ownership = rows, length
+    return loop(*kernel.spread(0, rows, LEAST_ELEMENTS // length))
+
+
 def store_record(
     prepare: Prepare, row: Value, step: Value, length: int, records: Buffer, position: Value
 ) -> None:
@@ -63,8 +69,7 @@ def prepare_rows(
     with launch(schedule, "prepare") as kernel:
         prepare = arithmetic.preparer(kernel, kernel.read_matrix(a))
         records = kernel.output(Tensor(shape, "i32"))
-        rows = problem.batch * problem.m
-        for row in loop(*kernel.spread(0, rows, LEAST_ELEMENTS // problem.k)):
+        for row in own_rows(kernel, problem.batch * problem.m, problem.k):
             in_batch = row % problem.m
             tile = row // problem.m * tiles + in_batch // tile_rows
             for step, length in steps(problem.k, arithmetic.step):
@@ -85,7 +90,7 @@ def line_elements(buffer: Buffer) -> int:
 
 
 def factor_reader(kernel: Kernel, operand: Operand, matrix: Parts[Array]) -> ReadFactors:
-    if operand.format is None or operand.transposed:
+    if matrix.factors is None or operand.transposed:
         return lambda *place: []
     factors = kernel.read(matrix.factors)
     return lambda *place: [factors.load(*place).view("f32")]

@@ -1,6 +1,7 @@
 """Moving lanes between vectors, in patterns that CPUs have single instructions for."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -45,14 +46,18 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 
 
 def lane_sums(vectors: Sequence[Value]) -> Value:
-    """One vector with the sum of each vector's lanes. Their count is a power of two."""
+    return across_lanes(vectors, operator.add)
+
+
+def across_lanes(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """One vector, with each vector's lanes combined into one. Their count is a power of two."""
     count = len(vectors)
-    # Each step adds neighbouring lanes, so each vector's partial sums stay together and in order.
+    # Each step combines neighbours, so what is left of each vector stays together and in order.
     while len(vectors) > 1:
         evens = np.arange(0, 2 * len(vectors[0]), 2)
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.shuffle(evens, b) + a.shuffle(evens + 1, b) for a, b in pairs]
+        vectors = [combine(a.shuffle(evens, b), a.shuffle(evens + 1, b)) for a, b in pairs]
     (total,) = vectors
     while len(total) > count:
-        total = total[::2] + total[1::2]
+        total = combine(total[::2], total[1::2])
     return total

@@ -3,10 +3,13 @@
 No size is zero, and integers are signless: codes and scales are i8, and factor bits are i32.
 """
 
+from jaxmx.kernels.problems.attention import Attention as Attention
 from jaxmx.kernels.problems.common import Problem as Problem
 from jaxmx.kernels.problems.common import Tensor as Tensor
 from jaxmx.kernels.problems.conversions import Dequantize as Dequantize
 from jaxmx.kernels.problems.conversions import Quantize as Quantize
+from jaxmx.kernels.problems.layers import Layer as Layer
+from jaxmx.kernels.problems.layers import Rows as Rows
 from jaxmx.kernels.problems.matmul import Matmul as Matmul
 from jaxmx.kernels.problems.matmul import Operand as Operand
 from jaxmx.kernels.problems.windows import Axis as Axis

@@ -156,6 +156,17 @@ def _multiply(
                 run.uses.add(Use(name, "dense", lengths=lengths, axis=axis))
     if is_across:
         return packed_dot(operands, sides)
+    if run.dot is not packed_dot or not is_packed(operands[0]) or is_packed(operands[1]):
+        return _contract(run, operands, sides, sources)
+    # Kernels take the weights on the right, and fusions can look through the transpose.
+    swapped = _contract(run, operands[::-1], (sides[1], sides[0]), sources[::-1])
+    batch, end = len(sides[0].batch), swapped.ndim - len(sides[0].free(operands[0].ndim))
+    return swapped.transpose([*range(batch), *range(end, swapped.ndim), *range(batch, end)])
+
+
+def _contract(
+    run: Interpreter, operands: Sequence[Any], sides: Sides, sources: Sequence[Source]
+) -> jax.Array:
     quantized = run.policy.multiply(operands, sides, sources) if run.policy else None
     return contract(operands, sides, run.dot) if quantized is None else quantized
 

@@ -73,4 +73,5 @@ def asks_for_precision(equation: JaxprEqn) -> bool:
         lax.Precision.DEFAULT,
         lax.Precision.HIGH,
         lax.DotAlgorithmPreset.DEFAULT,
+        lax.DotAlgorithmPreset.BF16_BF16_F32,  # which is what jaxmx's dot does
     )

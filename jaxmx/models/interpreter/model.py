@@ -75,7 +75,7 @@ class Model:
             outputs, self._output_structure = jax.tree.flatten(outputs)
             return outputs
 
-        flat.__name__ = getattr(fn, "__name__", "function")
+        flat.__name__ = self.name = getattr(fn, "__name__", "function")
         self.jaxpr = jax.make_jaxpr(flat)(*map(abstract, self.inputs))
         self.sources = sources.of_inputs(self.jaxpr, self.names)
 

@@ -8,11 +8,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jaxmx.kernels.cpu import rows
 from jaxmx.kernels.cpu.arithmetic import integers
 from jaxmx.kernels.cpu.isa import InstructionSet
+from jaxmx.kernels.cpu.results import Finish
 from jaxmx.kernels.cpu.strategies import broadcasting, lines, panel, streaming
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul
+from jaxmx.kernels.problems.formulas import Step
+from jaxmx.kernels.problems.views import View
 
 # Up to here even slow bf16 dot products win, since they spare widening each weight.
 MOST_DECODE_BOUND_ROWS = 1
@@ -24,7 +28,7 @@ class Strategy(NamedTuple):
     name: str
     applies: Callable[[Matmul, InstructionSet], bool]
     cost: Callable[[Matmul, InstructionSet], float]
-    multiply: Callable[[Schedule, Matmul, InstructionSet, Parts[Array], Parts[Array]], Array]
+    multiply: Callable[..., Array]
 
 
 STRATEGIES = [
@@ -38,14 +42,25 @@ def solve(schedule: Schedule, problem: Matmul, isa: InstructionSet) -> list[Arra
 
 
 def multiply(
-    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+    schedule: Schedule,
+    problem: Matmul,
+    isa: InstructionSet,
+    a: Parts[Array],
+    b: Parts[Array],
+    finish: Finish | None = None,
 ) -> Array:
     if isa.bf16_dots_are_slow and min(problem.m, problem.n) > MOST_DECODE_BOUND_ROWS:
         isa = dataclasses.replace(isa, has_bf16_dots=False)
     if not _is_better_swapped(problem, isa):
-        return _cheapest(problem, isa).multiply(schedule, problem, isa, a, b)
+        return _cheapest(problem, isa).multiply(schedule, problem, isa, a, b, finish)
     swapped = _swapped(problem)
-    return schedule.swap_last_axes(_cheapest(swapped, isa).multiply(schedule, swapped, isa, b, a))
+    sums = _cheapest(swapped, isa).multiply(schedule, swapped, isa, b, a)
+    if finish is None:
+        return schedule.swap_last_axes(sums)
+    view = View.whole(len(finish.arrays), sums.tensor.shape).group((0, 2), (1,))
+    read = Step("read", "f32", view=view)
+    formula = tuple(read if step.operation == "product" else step for step in finish.formula)
+    return rows.write(schedule, isa, formula, [*finish.arrays, sums], finish.result)
 
 
 def _cheapest(problem: Matmul, isa: InstructionSet) -> Strategy:

@@ -5,13 +5,14 @@ Unlike a panel, this never transposes `b`, which would cost as much as the produ
 
 from typing import Any, NamedTuple
 
-from jaxmx.kernels.builder import Value, concatenate, constant, loop, minimum, when
+from jaxmx.kernels.builder import Value, concatenate, constant, loop, minimum
 from jaxmx.kernels.cpu import operands
 from jaxmx.kernels.cpu.arithmetic import floats, integers
 from jaxmx.kernels.cpu.arithmetic.interface import BroadcastArithmetic
 from jaxmx.kernels.cpu.bands import Bands
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, ceil_div, launch
+from jaxmx.kernels.cpu.results import Finish, Result
 from jaxmx.kernels.cpu.shuffles import repeated, transposed, zero_padded
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul, Tensor
@@ -55,7 +56,12 @@ def cost(problem: Matmul, isa: InstructionSet) -> float:
 
 
 def multiply(
-    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+    schedule: Schedule,
+    problem: Matmul,
+    isa: InstructionSet,
+    a: Parts[Array],
+    b: Parts[Array],
+    finish: Finish | None = None,
 ) -> Array:
     arithmetic: BroadcastArithmetic
     if integers.applies(problem, isa):
@@ -65,7 +71,7 @@ def multiply(
     tile = _Tile.choose(problem.m, isa.lanes, arithmetic)
     records = _prepare(schedule, problem, arithmetic, a, tile)
     with launch(schedule, "broadcasting") as kernel:
-        _Strips(kernel, problem, isa.lanes, arithmetic, tile, records, a, b).emit()
+        _Strips(kernel, problem, isa, arithmetic, tile, records, a, b, finish).emit()
     return kernel.results[0]
 
 
@@ -104,21 +110,24 @@ class _Strips:
         self,
         kernel: Kernel,
         problem: Matmul,
-        lanes: int,
+        isa: InstructionSet,
         arithmetic: BroadcastArithmetic,
         tile: _Tile,
         records: Array,
         a: Parts[Array],
         b: Parts[Array],
+        finish: Finish | None,
     ) -> None:
         self.kernel, self.problem, self.arithmetic = kernel, problem, arithmetic
+        lanes = isa.lanes
         self.lanes, self.tile, self.tiles = lanes, tile, ceil_div(problem.m, tile.rows)
         registers = arithmetic.tile_rows * arithmetic.tile_vectors
         self.height = min(registers // tile.vectors, MOST_STRIP_ROWS)
         self.records, self.b = kernel.read(records), kernel.read_matrix(b)
         self.a_factors = operands.factor_reader(kernel, problem.a, a)
         self.b_factors = operands.factor_reader(kernel, problem.b, b)
-        self.y = kernel.output(*problem.results)
+        self.result = Result(kernel, isa, problem, finish)
+        self.square = kernel.stack("f32", lanes * lanes)
         self.read = arithmetic.reader(kernel, self.b)
         self.spacing = ceil_div(arithmetic.record, lanes) * lanes  # of the decoded records
         self.decoded = kernel.stack("i32", self.height * self.spacing)
@@ -178,8 +187,10 @@ class _Strips:
                 places = ((start + i) * self.width + first for i in range(lanes))
                 columns = transposed([self.sums.load(place, lanes) for place in places])
                 for lane, total in enumerate(columns[: self.tile.rows]):
-                    with when(first + lane < present):
-                        a_row = bands.batch * problem.m + first_row + first + lane
-                        for factor in (*self.a_factors(a_row), *b_factors):
-                            total *= factor
-                        self.y.store(total, (a_row - bands.batch) * problem.n + b_row)
+                    self.square.store(total, lane * lanes)
+                for row in loop(0, minimum(present - first, lanes)):
+                    total = self.square.load(row * lanes, lanes)
+                    a_row = bands.batch * problem.m + first_row + first + row
+                    for factor in (*self.a_factors(a_row), *b_factors):
+                        total *= factor
+                    self.result.store(total, a_row, b_row - bands.batch * problem.n)

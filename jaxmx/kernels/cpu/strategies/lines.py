@@ -3,11 +3,12 @@
 A workgroup has a range of the result's columns, in pieces, and keeps their sums on the stack.
 """
 
-from jaxmx.kernels.builder import Value, constant, fma, index, loop, minimum
+from jaxmx.kernels.builder import Value, constant, fma, loop, minimum
 from jaxmx.kernels.cpu import operands
 from jaxmx.kernels.cpu.decoders import GROUP, as_bf16_values
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import STACK_BYTES, ceil_div, launch
+from jaxmx.kernels.cpu.results import Finish, Result
 from jaxmx.kernels.cpu.transposed import LEAST_PIECE, Lines, with_edge
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul
@@ -28,7 +29,12 @@ def cost(problem: Matmul, isa: InstructionSet) -> float:
 
 
 def multiply(
-    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+    schedule: Schedule,
+    problem: Matmul,
+    isa: InstructionSet,
+    a: Parts[Array],
+    b: Parts[Array],
+    finish: Finish | None = None,
 ) -> Array:
     m, n, k = problem.m, problem.n, problem.k
     width = GROUP if problem.b.format else 2 * isa.lanes
@@ -38,7 +44,7 @@ def multiply(
     least = max(LEAST_PIECE, 4 * operands.LEAST_ELEMENTS // k) // width
     each = ceil_div(pieces, max(ceil_div(pieces, most), pieces // least))
     with launch(schedule, "lines") as kernel:
-        x, y = kernel.read(a.values), kernel.output(*problem.results)
+        x, result = kernel.read(a.values), Result(kernel, isa, problem, finish)
         weights = Lines(kernel, isa, problem.b, kernel.read_matrix(b), n)
         sums = kernel.stack("f32", each * m * width)
         batch = kernel.workgroup(1, problem.batch)
@@ -75,10 +81,10 @@ def multiply(
         for piece in loop(0, count):
             column = (first_piece + piece) * width
 
-            def finish(present: int, piece: Value = piece, column: Value = column) -> None:
-                for row in map(index, range(m)):
+            def store(present: int, piece: Value = piece, column: Value = column) -> None:
+                for row in loop(0, m):
                     total = sums.load((piece * m + row) * width, present)
-                    y.store(total, (batch * m + row) * n + column)
+                    result.store(total, batch * m + row, column)
 
-            with_edge(column, n, width, finish)
+            with_edge(column, n, width, store)
     return kernel.results[0]

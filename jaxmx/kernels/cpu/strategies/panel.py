@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from jaxmx.kernels.builder import (
+    Buffer,
     Value,
     constant,
     first_lanes,
@@ -21,6 +22,7 @@ from jaxmx.kernels.cpu.arithmetic.interface import PanelArithmetic
 from jaxmx.kernels.cpu.decoders import GROUP
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, launch, prefetch
+from jaxmx.kernels.cpu.results import Finish, Result
 from jaxmx.kernels.cpu.transposed import LEAST_PIECE, Lines, with_edge
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul, Tensor
@@ -40,7 +42,12 @@ def cost(problem: Matmul, isa: InstructionSet) -> float:
 
 
 def multiply(
-    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+    schedule: Schedule,
+    problem: Matmul,
+    isa: InstructionSet,
+    a: Parts[Array],
+    b: Parts[Array],
+    finish: Finish | None = None,
 ) -> Array:
     arithmetic: PanelArithmetic
     if integers.applies(problem, isa):
@@ -59,7 +66,7 @@ def multiply(
     else:
         records = operands.prepare_rows(schedule, problem, arithmetic, a, rows)
     with launch(schedule, "panel") as kernel:
-        _Panels(kernel, problem, isa, arithmetic, vectors, rows, records, a, b).emit()
+        _Panels(kernel, problem, isa, arithmetic, vectors, rows, records, a, b, finish).emit()
     return kernel.results[0]
 
 
@@ -114,6 +121,7 @@ class _Panels:
         records: Array,
         a: Parts[Array],
         b: Parts[Array],
+        finish: Finish | None,
     ) -> None:
         self.kernel, self.problem, self.arithmetic = kernel, problem, arithmetic
         self.lanes, self.vectors, self.rows = isa.lanes, vectors, rows
@@ -127,7 +135,12 @@ class _Panels:
         self.records, self.b = kernel.read(records), kernel.read_matrix(b)
         self.a_factors = operands.factor_reader(kernel, problem.a, a)
         self.b_factors = operands.factor_reader(kernel, problem.b, b)
-        self.y = kernel.output(*problem.results)
+        self.result = Result(kernel, isa, problem, finish)
+        # Between the chunks of k, the sums wait in memory.
+        is_narrow = self.result.buffer.element != "f32" and self.chunk < self.steps
+        self.partial = kernel.output(*problem.results) if is_narrow else self.result.buffer
+        # A formula is written out once, in a loop over a tile, and not for each of its registers.
+        self.tile = kernel.stack("f32", rows * self.width) if finish else None
         if problem.b.transposed:
             self.lines = Lines(kernel, isa, problem.b, self.b, problem.n)
         else:
@@ -265,18 +278,38 @@ class _Panels:
     def _add_to_result(
         self, totals: list[Value], tile: Value, column: Value, first_step: Value
     ) -> None:
-        problem, y = self.problem, self.y
+        problem, y = self.problem, self.partial
         is_last = first_step + self.chunk >= self.steps
+        rows, first_row = len(totals) // self.vectors, self.batch * problem.m + tile * self.rows
         for vector in range(self.vectors):
             first = column + vector * self.lanes
             mask = first_lanes(problem.n - first, self.lanes) if problem.n % self.width else None
             b_row = self.batch * problem.n + first
             b_factors = self.b_factors(b_row, self.lanes, mask)
             for row, total in enumerate(totals[vector :: self.vectors]):
-                a_row = self.batch * problem.m + tile * self.rows + row
+                a_row = first_row + row
                 position = a_row * problem.n + first
                 if self.chunk < self.steps:
                     total += where(first_step > 0, y.load(position, self.lanes, mask), 0)
                 for factor in (*self.a_factors(a_row), *b_factors):
                     total *= where(is_last, factor, 1)
-                y.store(total, position, mask)
+                if self.tile:
+                    self.tile.store(total, row * self.width + vector * self.lanes)
+                else:
+                    y.store(total, position, mask)
+        if self.tile:
+            self._finish_tile(self.tile, rows, first_row, column, is_last)
+
+    def _finish_tile(
+        self, tile: Buffer, rows: int, first_row: Value, column: Value, is_last: Value
+    ) -> None:
+        n, width = self.problem.n, self.width
+        mask = first_lanes(n - column, width) if n % width else None
+        with when(is_last):
+            for row in loop(0, rows):
+                self.result.store(tile.load(row * width, width), first_row + row, column, mask)
+        if self.chunk < self.steps:
+            with when(is_last ^ 1):
+                for row in loop(0, rows):
+                    position = (first_row + row) * n + column
+                    self.partial.store(tile.load(row * width, width), position, mask)

@@ -13,6 +13,7 @@ from jaxmx.kernels.builder import (
     fma,
     index,
     loop,
+    minimum,
     when,
 )
 from jaxmx.kernels.cpu import operands
@@ -22,6 +23,7 @@ from jaxmx.kernels.cpu.bands import Bands
 from jaxmx.kernels.cpu.decoders import GROUP, plain_decoder
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import STACK_BYTES, Kernel, ceil_div, launch
+from jaxmx.kernels.cpu.results import Finish, Result
 from jaxmx.kernels.cpu.shuffles import lane_sums
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Matmul
@@ -50,7 +52,12 @@ def cost(problem: Matmul, isa: InstructionSet) -> float:
 
 
 def multiply(
-    schedule: Schedule, problem: Matmul, isa: InstructionSet, a: Parts[Array], b: Parts[Array]
+    schedule: Schedule,
+    problem: Matmul,
+    isa: InstructionSet,
+    a: Parts[Array],
+    b: Parts[Array],
+    finish: Finish | None = None,
 ) -> Array:
     if problem.a.transposed:
         problem = dataclasses.replace(problem, a=dataclasses.replace(problem.a, transposed=False))
@@ -66,7 +73,7 @@ def multiply(
     if 4 * words > STACK_BYTES:
         prepared = operands.prepare_rows(schedule, problem, arithmetic, a, problem.m)
     with launch(schedule, "streaming") as kernel:
-        _Strips(kernel, problem, isa, arithmetic, a, b).emit(words, prepared)
+        _Strips(kernel, problem, isa, arithmetic, a, b, finish).emit(words, prepared)
     return kernel.results[0]
 
 
@@ -81,18 +88,21 @@ class _Strips:
         arithmetic: StreamingArithmetic,
         a: Parts[Array],
         b: Parts[Array],
+        finish: Finish | None,
     ) -> None:
         self.kernel, self.problem, self.isa, self.arithmetic = kernel, problem, isa, arithmetic
         self.a, self.b = kernel.read_matrix(a), kernel.read_matrix(b)
         self.a_factors = operands.factor_reader(kernel, problem.a, a)
         self.b_factors = operands.factor_reader(kernel, problem.b, b)
-        self.y = kernel.output(*problem.results)
+        self.result = Result(kernel, isa, problem, finish)
         self.read = arithmetic.reader(kernel, self.b)
         sums = isa.registers // 2 if problem.m <= MOST_ROWS else isa.registers * 3 // 4
         most = min(STRIP_ROWS, sums // problem.m, problem.n)
         self.height = 1 << most.bit_length() - 1
         least = max(LEAST_B_ROWS, LEAST_B_ELEMENTS // problem.k)
-        self.bands = Bands(kernel, problem, self.b, self.height, arithmetic.step, least)
+        most_rows = STACK_BYTES // (4 * problem.m)
+        self.bands = Bands(kernel, problem, self.b, self.height, arithmetic.step, least, most_rows)
+        self.sums = kernel.stack("f32", problem.m * self.bands.count)
         self.first_a_row = self.bands.batch * problem.m
 
     def emit(self, words: int, prepared: Array | None) -> None:
@@ -109,6 +119,7 @@ class _Strips:
             if self.arithmetic.lift:
                 with lifted.when_overflowed(sums):
                     self._redo_overflowed(strip, concatenate(sums))
+        self._store_all()
 
     def _prepare(self, words: int) -> Buffer:
         arithmetic, m = self.arithmetic, self.problem.m
@@ -151,9 +162,21 @@ class _Strips:
                 self._store(total, a_row, b_row)
 
     def _store(self, total: Value, a_row: Value, b_row: Value) -> None:
-        for factor in (*self.a_factors(a_row), *self.b_factors(b_row)):
-            total *= factor
-        self.y.store(total, (a_row - self.bands.batch) * self.problem.n + b_row)
+        row, bands = a_row - self.first_a_row, self.bands
+        self.sums.store(total, row * bands.count + (b_row - bands.first))
+
+    def _store_all(self) -> None:
+        """Move the workgroup's sums into the result, with their factors."""
+        bands = self.bands
+        lanes = min(self.isa.lanes, 1 << bands.count.bit_length() - 1)
+        for row in loop(0, self.problem.m):
+            for unclamped in loop(0, bands.count, lanes):
+                start = minimum(unclamped, bands.count - lanes)
+                a_row, b_row = self.first_a_row + row, bands.first + start
+                totals = self.sums.load(row * bands.count + start, lanes)
+                for factor in (*self.a_factors(a_row), *self.b_factors(b_row, lanes)):
+                    totals *= factor
+                self.result.store(totals, a_row, b_row - bands.batch * self.problem.n)
 
 
 def _sum_of_products(a: Callable[..., Value], b: Callable[..., Value], k: int) -> Value:

@@ -1,0 +1,134 @@
+"""Working out a formula for a few neighbouring elements of a row."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxmx import codec
+from jaxmx.kernels import builder
+from jaxmx.kernels.builder import Value, concatenate, constant, index, where
+from jaxmx.kernels.cpu import elementary, narrow
+from jaxmx.kernels.cpu.isa import InstructionSet
+from jaxmx.kernels.cpu.kernel import Kernel, prefetch
+from jaxmx.kernels.cpu.operands import line_elements
+from jaxmx.kernels.launch import Array
+from jaxmx.kernels.problems.formulas import Formula
+from jaxmx.kernels.problems.views import Axis, View
+
+# Most are named as the JAX primitives that they compute.
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: getattr(elementary, name) for name in ("exp", "logistic", "tanh", "erf", "erfc")},
+    "abs": lambda x: elementary.magnitude(x) if x.is_float else builder.maximum(x, 0 - x),
+    "and": operator.and_,
+    "div": operator.truediv,
+    "max": builder.maximum,
+    "min": builder.minimum,
+    "neg": lambda x: (x.view("i32") ^ codec.SIGN).view("f32") if x.is_float else 0 - x,
+    "not": lambda x: x ^ (1 if x.element == "i1" else -1),
+    "or": operator.or_,
+    "select_n": lambda condition, no, yes: where(condition, yes, no),
+    "sqrt": elementary.sqrt,
+    "to_bf16": lambda x: narrow.round_to(x, "bf16"),
+    "to_f16": lambda x: narrow.round_to(x, "f16"),
+    "to_f32": lambda x: x.to("f32"),
+}
+
+
+class Place(NamedTuple):
+    """`lanes` elements along the last axis, from `column`."""
+
+    outer: Sequence[Any]  # the index along each other axis
+    column: Any
+    lanes: int
+    mask: Value | None = None  # which of them exist, if not all
+    is_aligned: bool = True  # whether `column` is a multiple of `lanes`
+
+
+class Arrays:
+    """A problem's arrays, in a kernel that reads them through views."""
+
+    def __init__(self, kernel: Kernel, isa: InstructionSet, arrays: Sequence[Array]) -> None:
+        self._kernel, self._isa, self._arrays = kernel, isa, arrays
+
+    def position(self, view: View, indices: Sequence[Any]) -> Value:
+        position = index(view.offset)
+        for number, wrap, stride, most in view.shifts:
+            start = self._kernel.read(self._arrays[number]).load(0)
+            start = where(start < 0, start + wrap, start)
+            position += builder.minimum(builder.maximum(start, 0), most).to("index") * stride
+        for axis, place in zip(view.axes, indices, strict=True):
+            position += _distance(axis, index(place))
+        return position
+
+    def read(self, view: View, place: Place) -> Value:
+        """Widened. Where the place's mask is off, the lanes hold anything."""
+        outer, column, lanes, mask, is_aligned = place
+        *others, (size, stride) = view.axes[-1] or [(1, 0)]
+        is_one_run = not others or (is_aligned and size % lanes == 0)
+        if is_one_run and (stride in (0, 1) or view.array is None):
+            return self._read_run(view, self.position(view, [*outer, column]), stride, lanes, mask)
+        # Pieces that stay within a run. Those past the row's end repeat its last.
+        piece = math.gcd(size, lanes) if is_aligned and stride in (0, 1) else 1
+        last = view.shape[-1] - piece
+        starts = (builder.minimum(index(column) + i, last) for i in range(0, lanes, piece))
+        positions = (self.position(view, [*outer, start]) for start in starts)
+        return concatenate([self._read_run(view, x, stride, piece, None) for x in positions])
+
+    def prefetch(self, view: View, outer: Sequence[Any]) -> None:
+        """Ask for a contiguous row."""
+        buffer, start = (
+            self._kernel.read(self._arrays[view.array]),
+            self.position(view, [*outer, 0]),
+        )
+        for offset in range(0, view.shape[-1], line_elements(buffer)):
+            prefetch(buffer, start + offset)
+
+    def _read_run(
+        self, view: View, position: Value, stride: int, lanes: int, mask: Value | None
+    ) -> Value:
+        if view.array is None:
+            return constant([lane * stride for lane in range(lanes)], "i32") + position.to("i32")
+        array = self._arrays[view.array]
+        buffer = self._kernel.read(array)
+        stored = buffer.load(position, lanes, mask) if stride else buffer.load(position)
+        return narrow.widen(stored.broadcast(lanes), array.tensor.element, self._isa)
+
+    def evaluate(
+        self,
+        formula: Formula,
+        place: Place,
+        product: Value | None = None,
+        *,
+        wanted: Sequence[int] = (-1,),
+        known: Mapping[int, Value] = {},
+    ) -> list[Value]:
+        """The `wanted` steps' values. Those that are `known` must include any reduction."""
+        values = dict(known)
+
+        def value(number: int) -> Value:
+            if number not in values:
+                operation, element, arguments, view, bits = formula[number]
+                if view:
+                    values[number] = self.read(view, place)
+                elif operation == "constant":
+                    stored = "i32" if element == "f32" else element
+                    values[number] = constant(bits, stored, place.lanes).view(element)
+                elif operation == "product":
+                    assert product is not None
+                    values[number] = product
+                else:
+                    values[number] = OPERATIONS[operation](*map(value, arguments))
+            return values[number]
+
+        return [value(number % len(formula)) for number in wanted]
+
+
+def _distance(axis: Axis, place: Value) -> Value:
+    distance = index(0)
+    for depth, (size, stride) in reversed(list(enumerate(axis))):
+        distance += (place % size if depth else place) * stride
+        place = place // size
+    return distance

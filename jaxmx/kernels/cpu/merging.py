@@ -1,0 +1,92 @@
+"""Making fewer launches of a schedule. Between two launches, every thread waits for the slowest."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+from jaxmx.kernels.launch import Array, Binding, Launch, Schedule
+from jaxmx.targets import MOST_STACK_BYTES
+
+# IREE gives a dispatch 32 at most.
+MOST_BINDINGS = 30
+
+
+def merge_launches(schedule: Schedule, results: Sequence[Array]) -> None:
+    launches = [step for step in schedule.steps if isinstance(step, Launch)]
+    assert len(launches) == len(schedule.steps)
+    merged: list[Launch] = []
+    for launch in _without_repeats(launches, results):
+        if merged and (both := _merged(merged[-1], launch)):
+            merged[-1] = both
+        else:
+            merged.append(launch)
+    schedule.steps = list(merged)
+
+
+def _without_repeats(launches: Sequence[Launch], results: Sequence[Array]) -> list[Launch]:
+    """Matmuls that share an input mostly prepare it alike."""
+    kept: dict[object, Launch] = {}
+    originals: dict[Binding, Binding] = {}
+    for launch in launches:
+        inputs = tuple(originals.get(binding, binding) for binding in launch.inputs)
+        body = _renamed(launch.body, launch.inputs, [x.memref.name for x in inputs])
+        launch = dataclasses.replace(launch, inputs=inputs, body=body)
+        anonymous = _renamed(body, launch.outputs, ["%output"] * len(launch.outputs))
+        code = (anonymous + launch.tables).replace(launch.name, "")
+        is_scratch = len(launch.outputs) == 1 and launch.outputs[0].array not in results
+        first = kept.setdefault((code, launch.grid) if is_scratch else launch.name, launch)
+        originals.update(zip(launch.outputs, first.outputs, strict=True))
+    return list(kept.values())
+
+
+def _renamed(body: str, bindings: Sequence[Binding], names: Sequence[str]) -> str:
+    for binding, name in zip(bindings, names, strict=True):
+        body = re.sub(rf"{binding.memref.name}\b", name, body)
+    return body
+
+
+def _merged(first: Launch, second: Launch) -> Launch | None:
+    inputs = dict.fromkeys(x for x in first.inputs + second.inputs if x not in first.outputs)
+    outputs, stack_bytes = first.outputs + second.outputs, first.stack_bytes + second.stack_bytes
+    if len(inputs) + len(outputs) > MOST_BINDINGS or stack_bytes > MOST_STACK_BYTES:
+        return None
+    if not any(binding in first.outputs for binding in second.inputs):
+        count = math.prod(first.grid)
+        grid, ownership = (count + math.prod(second.grid), 1), None
+        body = "\n".join([_in_range(first, 0), _in_range(second, count)])
+    elif first.grid == second.grid and (
+        first.grid == (1, 1) or (first.ownership and first.ownership == second.ownership)
+    ):
+        grid, ownership = (
+            first.grid,
+            first.ownership if first.ownership == second.ownership else None,
+        )
+        body = "\n".join(map(_in_own_scope, (first, second)))
+    else:
+        return None
+    name = f"{first.name}_and_{second.name.rpartition('_')[2]}"
+    tables = "\n".join([first.tables, second.tables])
+    return Launch(name, body, grid, tuple(inputs), outputs, tables, 1, stack_bytes, ownership)
+
+
+def _in_own_scope(launch: Launch) -> str:
+    """Every body numbers its values from 0."""
+    always = f"%{launch.name}_always"
+    return f"{always} = arith.constant true\nscf.if {always} {{\n{launch.body}\n}}"
+
+
+def _in_range(launch: Launch, start: int) -> str:
+    """A launch's body, for the workgroups from `start` on in a grid of one axis."""
+    (width, height), own = launch.grid, f"%{launch.name}"
+    body = launch.body.replace("%workgroup", f"{own}_workgroup")
+    return f"""{own}_start = arith.constant {start} : index
+{own}_count = arith.constant {width * height} : index
+{own}_width = arith.constant {width} : index
+{own}_number = arith.subi %workgroup0, {own}_start : index
+{own}_is_mine = arith.cmpi ult, {own}_number, {own}_count : index
+scf.if {own}_is_mine {{
+{own}_workgroup0 = arith.remui {own}_number, {own}_width : index
+{own}_workgroup1 = arith.divui {own}_number, {own}_width : index
+{body}
+}}"""
