@@ -27,6 +27,7 @@ jax-cases: $(VENV)/.has-dev
 	$(BIN)/python -m tests.jit.jax_cases --seed $(SEED) --count $(COUNT) --target $(TARGET) --match '$(MATCH)'
 
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.whole_models
 	$(BIN)/python -m benchmarks.matmul
 
 $(BIN)/python:

@@ -1,6 +1,6 @@
-"""Tokens a second of a Llama with mxfp4 layers and an 8-bit embedding, against f32 and llama.cpp.
+"""Where the example Llama's time goes: in a token, in starting, and in compiling for a GPU.
 
-python -m benchmarks.llm_decode [--tokens 128] [--rounds 5] [--sections decode profile start gpu]
+python -m benchmarks.llm_decode [--tokens 128] [--rounds 5] [--sections profile start gpu]
 """
 
 import argparse
@@ -19,32 +19,11 @@ import jax
 import numpy as np
 
 import jaxmx
-from benchmarks.timing import describe_machine, interleaved
+from benchmarks.timing import describe_machine
 from examples.llm import pretrained, tasks
 from examples.llm.llama import Llama
 
-OURS = "jaxmx.jit mxfp4"
-SECTIONS = ("decode", "profile", "start", "gpu")
-
-
-class WeightsFirst(Llama):
-    def linear(self, x, w):
-        return (w @ x.T).T
-
-
-class MatrixVector(Llama):
-    def linear(self, x, w):
-        return (w @ x[0])[None]
-
-
-class MultiplyAndSum(Llama):
-    def linear(self, x, w):
-        return (x * w).sum(axis=1)[None]
-
-
-class StoredInOut(Llama):
-    def linear(self, x, w):
-        return x @ w
+SECTIONS = ("profile", "start", "gpu")
 
 
 class WithoutAttention(Llama):
@@ -73,70 +52,17 @@ class Decoder:
         return np.asarray(logits)
 
 
-def fastest_f32(model, params, capacity):
-    """XLA's speed at one token depends greatly on how the product is written."""
-    transposed = {
-        "blocks": jax.tree.map(lambda w: w.T, params["blocks"]),
-        "head": params.get("head", params["embedding"]).T,
-    }
-    spellings = {
-        "x @ w.T": (Llama, params),
-        "(w @ x.T).T": (WeightsFirst, params),
-        "w @ x": (MatrixVector, params),
-        "(x * w).sum(1)": (MultiplyAndSum, params),
-        "x @ w, stored [in, out]": (StoredInOut, params | transposed),
-    }
-    decoders = {
-        name: Decoder(model, jax.jit(respelled(model, kind).step, donate_argnums=1), p, capacity)
-        for name, (kind, p) in spellings.items()
-    }
-    seconds = interleaved({n: lambda d=d: d(1, 0) for n, d in decoders.items()}, 3, 0.3)
-    for name, taken in seconds.items():
-        print(f"  f32 as {name:26}{1 / taken:8.1f} tokens/s")
-    best = min(seconds, key=seconds.get)
-    return f"jax.jit f32 {best}", decoders[best]
-
-
-def llama_cpp_decoder(model, quantized, capacity, folder):
-    from benchmarks import llm_llama_cpp
-
-    path = Path(folder) / "model.gguf"
-    llm_llama_cpp.write_gguf(path, model, quantized)
-    return llm_llama_cpp.Decoder(path, capacity)
-
-
 def time_decoding(decoders, tokens, rounds):
-    """Each decoder's median seconds a token, greedy choice included, and its last logits."""
-    samples, logits = {name: [] for name in decoders}, {}
+    """Each decoder's median seconds a token, greedy choice included."""
+    samples = {name: [] for name in decoders}
     for _ in range(rounds):
         for name, decode in decoders.items():
             time.sleep(0.1)
             for position, token in enumerate(tokens):
                 start = time.perf_counter()
-                last = decode(token, position)
-                last.argmax()
+                decode(token, position).argmax()
                 samples[name].append(time.perf_counter() - start)
-            logits[name] = last.copy()
-    return {name: statistics.median(times) for name, times in samples.items()}, logits
-
-
-def decode_section(model, params, quantized, tokens, rounds):
-    capacity = len(tokens)
-    baseline, f32 = fastest_f32(model, params, capacity)
-    decoders = {baseline: f32, OURS: Decoder(model, tasks.compile_step(model), quantized, capacity)}
-    under_xla = jax.jit(jaxmx.autocast(model.step), donate_argnums=1)
-    decoders["jax.jit mxfp4"] = Decoder(model, under_xla, quantized, capacity)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            decoders["llama.cpp mxfp4"] = llama_cpp_decoder(model, quantized, capacity, folder)
-        except ImportError as error:
-            print(f"llama.cpp is left out: {error}")
-        seconds, logits = time_decoding(decoders, tokens, rounds)
-    print(f"{'':40}{'tokens/s':>9}{'against f32':>13}{'logits against jaxmx':>22}")
-    for name, taken in seconds.items():
-        agreement = np.corrcoef(logits[name], logits[OURS])[0, 1]
-        speedup = seconds[baseline] / taken
-        print(f"{name:40}{1 / taken:9.1f}{speedup:12.2f}x{f'r = {agreement:.4f}':>22}")
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def profile_section(model, quantized, tokens, rounds):
@@ -152,7 +78,7 @@ def profile_section(model, quantized, tokens, rounds):
     }
     echo = jaxmx.jit(lambda params, cache, token, *_: (token + 1, cache), donate_argnums=1)
     decoders["the call alone"] = Decoder(model, echo, quantized, len(tokens))
-    for name, taken in time_decoding(decoders, tokens, rounds)[0].items():
+    for name, taken in time_decoding(decoders, tokens, rounds).items():
         print(f"{name:40}{taken * 1e3:9.3f} ms a token")
 
 
@@ -216,10 +142,8 @@ def main():
         start_section(options.model, options.tokens)
     model, params, tokenizer, _ = pretrained.load(options.model)
     quantized = tasks.quantize(model, params)
-    text = "Every decoder reads these same words, so that their logits can be compared. "
+    text = "Every variant of the model reads these same words. "
     tokens = np.resize(tokenizer.encode(text).ids, options.tokens).tolist()
-    if "decode" in options.sections:
-        decode_section(model, params, quantized, tokens, options.rounds)
     if "profile" in options.sections:
         profile_section(model, quantized, tokens, options.rounds)
     if "gpu" in options.sections:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from jaxmx.targets import get_target, thread_count
 
-# Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.02
+MOST_PAUSES = 100
 # A shared machine slows down for seconds at a time, so many short turns are fairer than a few long.
 ROUNDS = 31
 
@@ -21,11 +21,21 @@ def interleaved(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(PAUSE_SECONDS)
+            _wait_until_idle()
             # The first half warms up. Pages that lay untouched for seconds are slow once.
             times = _repeat(call, turn_seconds)
             samples[name].append(statistics.median(times[len(times) // 2 :]))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _wait_until_idle() -> None:
+    """A contender's threads may spin on after its last call, and would slow the next one down."""
+    for _ in range(MOST_PAUSES):
+        before = time.process_time()
+        time.sleep(PAUSE_SECONDS)
+        if time.process_time() - before < PAUSE_SECONDS / 4:
+            return
+    raise RuntimeError("some thread of this process never stops working, so no timing is fair")
 
 
 def _repeat(call: Callable[[], object], seconds: float) -> list[float]:

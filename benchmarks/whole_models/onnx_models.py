@@ -1,0 +1,143 @@
+"""The encoder and the ResNet as graphs of ONNX Runtime's own fused operators."""
+
+import itertools
+import logging
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+from onnxruntime.quantization import matmul_nbits_quantizer
+
+from jaxmx.targets import thread_count
+
+FUSED = "com.microsoft"
+INT8_COMPUTE = 4  # MatMulNBits' `accuracy_level`
+BLOCK = 32
+
+matmul_nbits_quantizer.logger.setLevel(logging.WARNING)
+
+
+class Graph:
+    """Its values are names. An array among a node's inputs becomes a constant."""
+
+    def __init__(self):
+        self._nodes, self._constants, self._feeds = [], [], {}
+        self._names = (f"v{number}" for number in itertools.count())
+
+    def input(self, array):
+        self._feeds[name := next(self._names)] = np.asarray(array)
+        return name
+
+    def __call__(self, operator, *inputs, outputs=1, **attributes):
+        inputs = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        names = list(itertools.islice(self._names, outputs))
+        self._nodes.append(helper.make_node(operator, inputs, names, names[0], **attributes))
+        return names[0] if outputs == 1 else names
+
+    def _constant(self, array):
+        self._constants.append(numpy_helper.from_array(np.asarray(array), next(self._names)))
+        return self._constants[-1].name
+
+    def compile(self, output, bits=32):
+        """A call that gives `output`."""
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self._feeds.items()
+        ]
+        outputs = [helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)]
+        graph = helper.make_graph(self._nodes, "model", inputs, outputs, self._constants)
+        versions = [helper.make_opsetid("", 23), helper.make_opsetid(FUSED, 1)]
+        model = helper.make_model(graph, opset_imports=versions, ir_version=11)
+        if bits == 4:
+            quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(
+                model, block_size=BLOCK, is_symmetric=True, accuracy_level=INT8_COMPUTE
+            )
+            quantizer.process()
+            model = quantizer.model.model
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = thread_count()
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        feeds = self._feeds
+        return lambda: session.run(None, feeds)[0]
+
+
+def encoder_calls(case, bits):
+    """Which attention is the fastest depends on the length."""
+    ways = {"MultiHeadAttention": _multi_head_attention, "Attention": _standard_attention, "plain": _plain, "nomask": _nomask}
+    if not case.inputs[1].all(): del ways["nomask"]
+    return {name: _encoder(case, attend, bits) for name, attend in ways.items()}
+
+
+def _encoder(case, attend, bits):
+    model, params, graph = case.model, jax.device_get(case.weights.dense), Graph()
+    tokens, mask = map(graph.input, case.inputs)
+
+    def add_and_norm(x, y, norm, *bias):
+        inputs = y, x, norm["gain"], norm["bias"], *bias
+        return graph("SkipLayerNormalization", *inputs, epsilon=model.epsilon, domain=FUSED)
+
+    positions = params["positions"][None, : case.inputs[0].shape[1]]
+    x = add_and_norm(positions, graph("Gather", params["words"], tokens), params["norm"])
+    for block in params["blocks"]:
+        w, b = (np.concatenate([block[name][part] for name in "qkv"], axis=-1) for part in "wb")
+        qkv = graph("Add", graph("MatMul", x, w), b)
+        attended = attend(graph, case, graph("Split", qkv, axis=2, num_outputs=3, outputs=3), mask)
+        y = graph("MatMul", attended, block["out"]["w"])
+        x = add_and_norm(x, y, block["attention_norm"], block["out"]["b"])
+        y = graph("BiasGelu", graph("MatMul", x, block["up"]["w"]), block["up"]["b"], domain=FUSED)
+        y = graph("MatMul", y, block["down"]["w"])
+        x = add_and_norm(x, y, block["mlp_norm"], block["down"]["b"])
+    return graph.compile(x, bits)
+
+
+def _multi_head_attention(graph, case, qkv, mask):
+    return graph("MultiHeadAttention", *qkv, "", mask, num_heads=case.model.heads, domain=FUSED)
+
+
+def _nomask(graph, case, qkv, mask):
+    return graph("MultiHeadAttention", *qkv, num_heads=case.model.heads, domain=FUSED)
+
+
+def _plain(graph, case, qkv, mask):
+    heads = case.model.heads
+    q, k, v = (graph("Reshape", x, np.int64([0, 0, heads, -1])) for x in qkv)
+    q, v = (graph("Transpose", x, perm=[0, 2, 1, 3]) for x in (q, v))
+    scores = graph("MatMul", q, graph("Transpose", k, perm=[0, 2, 3, 1]))
+    scores = graph("Mul", scores, np.float32((case.model.width // heads) ** -0.5))
+    is_visible = graph("Cast", graph("Unsqueeze", mask, np.int64([1, 2])), to=onnx.TensorProto.BOOL)
+    bias = graph("Where", is_visible, np.float32(0), np.finfo(np.float32).min)
+    attended = graph("MatMul", graph("Softmax", graph("Add", scores, bias)), v)
+    return graph("Reshape", graph("Transpose", attended, perm=[0, 2, 1, 3]), np.int64([0, 0, -1]))
+
+
+def _standard_attention(graph, case, qkv, mask):
+    heads, (batch, length) = case.model.heads, case.inputs[0].shape
+    is_visible = graph("Cast", graph("Unsqueeze", mask, np.int64([1, 2])), to=onnx.TensorProto.BOOL)
+    is_visible = graph("Expand", is_visible, np.int64([batch, 1, length, length]))
+    return graph("Attention", *qkv, is_visible, q_num_heads=heads, kv_num_heads=heads)
+
+
+def resnet_calls(case):
+    """ONNX Runtime folds each norm, sum and ReLU into its convolution, and picks the layout."""
+    params, graph = jax.device_get(case.weights.dense), Graph()
+
+    def convolve(layer, x, stride):
+        kernel, pads = layer["kernel"].transpose(3, 2, 0, 1), [len(layer["kernel"]) // 2] * 4
+        x = graph("Conv", x, kernel, strides=[stride] * 2, pads=pads)
+        statistics = (layer[name] for name in ("scale", "bias", "mean", "variance"))
+        return graph("BatchNormalization", x, *statistics, epsilon=1e-5)
+
+    x = graph.input(np.transpose(case.inputs[0], (0, 3, 1, 2)))
+    x = graph("Relu", convolve(params["stem"], x, 2))
+    x = graph("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for block in params["blocks"]:
+        stride = 2 if "shortcut" in block else 1
+        y = convolve(block["second"], graph("Relu", convolve(block["first"], x, stride)), 1)
+        x = convolve(block["shortcut"], x, stride) if "shortcut" in block else x
+        x = graph("Relu", graph("Add", y, x))
+    x = graph("Flatten", graph("GlobalAveragePool", x))
+    return {"": graph.compile(graph("Gemm", x, params["head"]["weight"], params["head"]["bias"]))}
