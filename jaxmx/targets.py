@@ -20,12 +20,15 @@ MOST_STACK_BYTES = 64 * 1024
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2"})
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c"}
 _V4 = _V3 | {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"}
+# Each architecture's levels are in rising order.
 CPU_LEVELS: dict[str, frozenset[str]] = {
     "x86-64": frozenset(),
     "x86-64-v2": _V2,
     "x86-64-v3": _V3,
     "x86-64-v4": _V4,
     "aarch64": frozenset(),
+    "aarch64-dotprod": frozenset({"dotprod"}),
+    "aarch64-i8mm": frozenset({"dotprod", "i8mm"}),
 }
 # What the kernels can use beyond x86-64-v4.
 _V4_EXTRAS = frozenset({"avx512bf16", "avx512vnni", "avx512vbmi", "avx512vbmi2"})
@@ -45,16 +48,20 @@ class Target:
         return self.name != "cpu"
 
     @property
+    def is_arm(self) -> bool:
+        return self.level.startswith("aarch64")
+
+    @property
     def flags(self) -> list[str]:
         if self.is_cuda:
             return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}"]
-        is_arm = self.level == "aarch64"
+        architecture, cpu = ("aarch64", "generic") if self.is_arm else ("x86_64", self.level)
         features = ",".join(f"+{feature}" for feature in sorted(self.features))
         return [
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
-            f"--iree-llvmcpu-target-triple={'aarch64' if is_arm else 'x86_64'}-unknown-unknown",
-            f"--iree-llvmcpu-target-cpu={'generic' if is_arm else self.level}",
+            f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown",
+            f"--iree-llvmcpu-target-cpu={cpu}",
             f"--iree-llvmcpu-target-cpu-features={features}",
             f"--iree-llvmcpu-stack-allocation-limit={MOST_STACK_BYTES}",
             "--iree-opt-level=O3",
@@ -84,10 +91,9 @@ def cpu_target(level: str) -> Target:
         return Target("cpu", level, CPU_LEVELS[level])
     if level != "host":
         raise JaxmxValueError(f"unknown CPU {level!r}; choose host, {', '.join(CPU_LEVELS)}")
-    if host_architecture() == "aarch64":
-        return cpu_target("aarch64")
     have = host_features()
-    level = [name for name, needs in CPU_LEVELS.items() if "x86" in name and needs <= have][-1]
+    levels = [name for name in CPU_LEVELS if name.startswith(host_architecture())]
+    level = [name for name in levels if CPU_LEVELS[name] <= have][-1]
     extras = have & _V4_EXTRAS if level == "x86-64-v4" else frozenset()
     is_slow = "avx512bf16" in extras and host_is_intel()
     return Target("cpu", level, CPU_LEVELS[level] | extras, slow_bf16_dots=is_slow)

@@ -125,7 +125,9 @@ def failure_in_a_child(path):
     root = Path(__file__).parents[2]
     child = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
     if child.returncode:
-        return " ".join([f"it ended with status {child.returncode}.", *child.stderr.splitlines()[-1:]])
+        return " ".join(
+            [f"it ended with status {child.returncode}.", *child.stderr.splitlines()[-1:]]
+        )
     return None
 
 

@@ -67,8 +67,14 @@ class Graph:
 
 def encoder_calls(case, bits):
     """Which attention is the fastest depends on the length."""
-    ways = {"MultiHeadAttention": _multi_head_attention, "Attention": _standard_attention, "plain": _plain, "nomask": _nomask}
-    if not case.inputs[1].all(): del ways["nomask"]
+    ways = {
+        "MultiHeadAttention": _multi_head_attention,
+        "Attention": _standard_attention,
+        "plain": _plain,
+        "nomask": _nomask,
+    }
+    if not case.inputs[1].all():
+        del ways["nomask"]
     return {name: _encoder(case, attend, bits) for name, attend in ways.items()}
 
 

@@ -94,7 +94,9 @@ def stacked_case(model):
     rng = np.random.default_rng(0)
     cache = tuple(rng.standard_normal(part.shape, np.float32) for part in stacked.empty_cache())
     inputs = rng.standard_normal((1, stacked.WIDTH), np.float32), np.int32(stacked.CAPACITY // 2)
-    return Case(model, quantized(model, stacked.init(jax.random.key(0)), cache, *inputs), inputs, cache)
+    return Case(
+        model, quantized(model, stacked.init(jax.random.key(0)), cache, *inputs), inputs, cache
+    )
 
 
 ROWS = {

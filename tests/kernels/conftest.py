@@ -3,12 +3,12 @@ import pytest
 from jaxmx import targets
 from jaxmx.errors import DeviceError
 from jaxmx.kernels import cpu as cpu_kernels
-from jaxmx.kernels.cpu.isa import InstructionSet, instruction_set
+from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.targets import CPU_LEVELS, check_runs_here, cpu_target
 
 # LLVM splits or widens any vector, so these run on a CPU that has neither width.
 OTHER_WIDTHS = {
-    "aarch64-vectors": instruction_set(cpu_target("aarch64")),
+    "aarch64-vectors": InstructionSet(4, 32, widens_f16=True),
     "512-bit-vectors": InstructionSet(16, 32, widens_f16=True),
 }
 

@@ -58,13 +58,17 @@ def check_products(rng, cases, jit=jaxmx.jit):
 
 
 def check_pairs(pairs, jit=jaxmx.jit):
-    """Each product is right to f32 summation."""
     for (a, b), result in zip(pairs, multiply_all(pairs, jit), strict=True):
-        case = [(getattr(x.stored, "format", x.stored.dtype), x.stored.shape) for x in (a, b)]
-        exact = a.values @ b.values.swapaxes(1, 2)
-        magnitude = np.abs(a.values) @ np.abs(b.values).swapaxes(1, 2)
-        assert result.shape == exact.shape, case
-        assert (np.abs(result - exact) <= 2.0**-20 * magnitude).all(), case
+        assert_summed(result, a, b)
+
+
+def assert_summed(result, a, b):
+    """The product is right to f32 summation."""
+    case = [(getattr(x.stored, "format", x.stored.dtype), x.stored.shape) for x in (a, b)]
+    exact = a.values @ b.values.swapaxes(1, 2)
+    magnitude = np.abs(a.values) @ np.abs(b.values).swapaxes(1, 2)
+    assert result.shape == exact.shape, case
+    assert (np.abs(result - exact) <= 2.0**-20 * magnitude).all(), case
 
 
 def every_weight(format):

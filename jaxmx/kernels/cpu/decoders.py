@@ -261,7 +261,8 @@ def choose_decoder(isa: InstructionSet, operand: Operand) -> type[Decoder]:
     bits = operand.format.element.bits
     if isa.has_word_tables and not operand.format.element.is_integer:
         return WordTableDecoder if bits < 8 else MagnitudeTableDecoder
-    if bits == 4 and isa.has_byte_tables:
+    # With 128-bit vectors, widening takes fewer instructions than byte tables.
+    if bits == 4 and isa.has_byte_tables and isa.lanes > 4:
         return ByteTableDecoder
     return WideningDecoder if isa.widens_f16 else BlockDecoder
 

@@ -1,9 +1,10 @@
 """The integer arithmetic, for mxint8 against mxfp4 or mxint8. Each block's sum is exact.
 
-The instructions multiply unsigned bytes by signed ones, so the weights get an offset that makes
+Where the instructions multiply unsigned bytes by signed ones, the weights get an offset that makes
 them unsigned, and each sum starts from a correction that takes it out again.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ from jaxmx.kernels.cpu.arithmetic.lifted import SCALE_LIFT
 from jaxmx.kernels.cpu.decoders import element_values
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, ceil_div
-from jaxmx.kernels.cpu.shuffles import transposed, zero_padded
+from jaxmx.kernels.cpu.shuffles import interleaving, transposed, zero_padded
 from jaxmx.kernels.launch import Parts
 from jaxmx.kernels.problems import Matmul
 
@@ -40,7 +41,7 @@ _Words = Callable[[Any], Iterable[Value]]
 
 def applies(problem: Matmul, isa: InstructionSet) -> bool:
     kinds_fit = problem.a.kind == "mxint8" and problem.b.kind in ("mxfp4", "mxint8")
-    return kinds_fit and isa.has_pair_products
+    return kinds_fit and (isa.has_pair_products or isa.has_signed_byte_dots)
 
 
 def suits_broadcasting(problem: Matmul, isa: InstructionSet) -> bool:
@@ -56,17 +57,17 @@ class _Integers:
         self.blocks = self.format.blocks(problem.k)
         self.is_fp4 = self.format.element.bits == 4
         fraction_bits = self.format.element.mantissa_bits
-        self.offset = int(self.format.element.largest * 2**fraction_bits) if self.is_fp4 else 128
+        largest = int(self.format.element.largest * 2**fraction_bits) if self.is_fp4 else 128
+        self.offset = 0 if isa.has_signed_byte_dots else largest
         self.unit = -fraction_bits - problem.a.format.element.mantissa_bits  # a product's exponent
 
-    def _unsigned(self, packed: Value) -> list[Value]:
+    def _weights(self, packed: Value) -> list[Value]:
         """Weights with the offset, from i32 lanes of codes: for mxfp4, low then high nibbles."""
         if not self.is_fp4:
-            return [packed ^ -0x7F7F7F80]
+            return [packed ^ -0x7F7F7F80 if self.offset else packed]
         values = (element_values(self.format) * 2 + self.offset).astype(int)
         table = constant(np.tile(values, len(packed) // 4), "i8")
-        nibbles = (packed, packed.shift_right_unsigned(4))
-        indices = [(n & 0x0F0F0F0F).view("i8") for n in nibbles]
+        indices = (packed.view("i8") & 0x0F, packed.view("i8").shift_right_unsigned(4))
         return [self.isa.look_up_bytes(table, picks).view("i32") for picks in indices]
 
     def _correction(self, codes: Value) -> Value:
@@ -77,7 +78,10 @@ class _Integers:
     def _add_products(self, sums: Value, weights: Sequence[Value], codes: Sequence[Value]) -> Value:
         """Add the byte products of at most four pairs of vectors to each i32 lane."""
         pairs = list(zip(weights, codes, strict=True))
-        if self.isa.has_byte_dots:
+        if self.isa.has_signed_byte_dots:
+            for pair in pairs:
+                sums = self.isa.add_signed_byte_products(sums, *pair)
+        elif self.isa.has_byte_dots:
             for unsigned, signed in pairs:
                 sums = self.isa.add_byte_products(sums, unsigned, signed)
         elif self.is_fp4:
@@ -128,7 +132,7 @@ class StreamingIntegers(_Integers):
     def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow:
         def read(row: Value, step: Value, length: int) -> tuple[list[Value], Value]:
             packed, scales = self._load(b, self.format.block_bytes, row, step, length)
-            return [w for part in packed for w in self._unsigned(part)], scales
+            return [w for part in packed for w in self._weights(part)], scales
 
         return read
 
@@ -137,12 +141,13 @@ class StreamingIntegers(_Integers):
         low, high, correction, scale = (
             records.load(position + start, lanes) for start in range(0, self.record, lanes)
         )
-        sums = self._add_products(correction, weights[0], [low, high])
+        start = correction if self.offset else constant(0, "i32", lanes)
+        sums = self._add_products(start, weights[0], [low, high])
         return fma(sums.to("f32"), scale.view("f32") * weights[1], total)
 
 
 class _TileIntegers(_Integers):
-    """A record is a block's eight words of codes, its scale and, for `a`, its correction."""
+    """A record is a block's eight words of codes, its scale and, for `a`, any correction."""
 
     step = BLOCK
     tile_vectors = 2
@@ -151,15 +156,18 @@ class _TileIntegers(_Integers):
         super().__init__(problem, isa)
         self.tile_rows = 6 if isa.registers > 16 else 4
         self.scale_words = 1 if isa.has_exponent_scaling else 2
-        self.record, self.depth = 9 + self.scale_words, 8 + self.scale_words
+        self.depth = 8 + self.scale_words
+        self.record = self.depth + bool(self.offset)
         # Half a block's products with mxfp4 sum to at most 16 × 12 × 128, which fits in 16 bits.
-        self.in_halves = self.is_fp4 and not isa.has_byte_dots
+        self.in_halves = self.is_fp4 and isa.has_pair_products and not isa.has_byte_dots
 
     def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         def prepare(row: Value, block: Value, length: int) -> list[Value]:
             number = row * self.blocks + block
             codes = a.values.load(number * BLOCK, BLOCK).view("i32")
             scale = self._scale(a.scales.load(number).to("i32", unsigned=True), self.unit)
+            if not self.offset:
+                return [codes, *scale]
             if not self.in_halves:
                 return [codes, *scale, self._correction(codes).reduce("add")]
             low, high = (self._correction(codes & mask).reduce("add") for mask in (0xFFFF, ~0xFFFF))
@@ -173,8 +181,14 @@ class _TileIntegers(_Integers):
                 sums = list(map(self._add_word, sums, b(first + offset), a(first + offset)))
             return sums
 
-        sums = fold(0, 8, UNROLL, list(a(self.depth)), add_words)
-        scales = (zip(*map(side, range(8, self.depth)), strict=True) for side in (a, b_scale))
+        zeros = [constant(0, "i32", self.isa.lanes)] * len(totals)
+        sums = fold(0, 8, UNROLL, list(a(self.depth)) if self.offset else zeros, add_words)
+        return self._add_sums(totals, sums, a, b_scale)
+
+    def _add_sums(
+        self, totals: list[Value], sums: list[Value], a_scale: _Words, b_scale: _Words
+    ) -> list[Value]:
+        scales = (zip(*map(side, range(8, self.depth)), strict=True) for side in (a_scale, b_scale))
         return list(map(self._add_scaled, totals, sums, *scales))
 
     def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
@@ -222,7 +236,7 @@ class BroadcastIntegers(_TileIntegers):
         def read(row: Value, step: Value, length: int) -> list[Value]:
             first = row * self.blocks + step * count
             packed = b.values.load(first * size, count * size).view("i32")
-            parts = self._unsigned(zero_padded(packed, max(len(packed), 8)))
+            parts = self._weights(zero_padded(packed, max(len(packed), 8)))
             starts = np.arange(len(parts))[:, None] * len(parts[0])
             picks = starts + np.arange(len(packed)).reshape(count, 1, -1)
             scales = b.scales.load(first, count).to("i32", unsigned=True)
@@ -258,7 +272,9 @@ class PanelIntegers(_TileIntegers):
             packed = transposed(
                 [b.values.load(number * size, size).view("i32") for number in numbers]
             )
-            halves = zip(*map(self._unsigned, packed), strict=True)
+            if self.isa.has_byte_matrices:
+                packed = _as_matrices(packed)
+            halves = zip(*map(self._weights, packed), strict=True)
             scales = concatenate([b.scales.load(number, 1) for number in numbers])
             scale = self._scale(scales.to("i32", unsigned=True))
             return [*(vector for half in halves for vector in half), *scale]
@@ -267,7 +283,41 @@ class PanelIntegers(_TileIntegers):
 
     def multiply(self, totals: list[Value], rows: int, column: Column, word: Word) -> list[Value]:
         b, a = _for_each_total(len(totals), rows, column, word)
-        return self._add_block(totals, a, b, b)
+        if not self.isa.has_byte_matrices:
+            return self._add_block(totals, a, b, b)
+        sums = self._matrix_sums(len(totals) // rows, rows, column, word)
+        return self._add_sums(totals, sums, a, b)
+
+    def _matrix_sums(self, vectors: int, rows: int, column: Column, word: Word) -> list[Value]:
+        """Two rows of `a` at a time, against the two halves of each register's rows of `b`."""
+        pairs = [(row, min(row + 1, rows - 1)) for row in range(0, rows, 2)]
+
+        def add_words(first: Value, squares: list[Value]) -> list[Value]:
+            b = [
+                half for both in zip(column(first), column(first + 1), strict=True) for half in both
+            ]
+            a = [concatenate([_two_words(word, row, first) for row in pair]) for pair in pairs]
+            operands = zip(squares, itertools.product(a, b), strict=True)
+            return [self.isa.add_byte_matrix_product(total, *ab) for total, ab in operands]
+
+        squares = fold(0, 8, 2, [constant(0, "i32", 4)] * (len(pairs) * vectors * 2), add_words)
+        sums = []
+        for row, vector in np.ndindex(rows, vectors):
+            left = 2 * (row // 2 * vectors + vector)
+            sums.append(squares[left].shuffle(interleaving(4, 2, 4, row % 2), squares[left + 1]))
+        return sums
+
+
+def _as_matrices(words: list[Value]) -> list[Value]:
+    """From four rows' word i in each vector, to two words of rows 0 and 1, then of rows 2 and 3."""
+    pairs = zip(words[::2], words[1::2], strict=True)
+    return [a.shuffle(interleaving(4, 1, 4, half), b) for a, b in pairs for half in (0, 1)]
+
+
+def _two_words(word: Word, row: int, place: Value) -> Value:
+    """Joined as one integer, they take a single load."""
+    low, high = (word(row, place + offset)[0].to("i64", unsigned=True) for offset in (0, 1))
+    return (low | (high << 32)).broadcast(1)
 
 
 def _for_each_total(count: int, rows: int, column: Column, word: Word) -> tuple[_Words, _Words]:

@@ -6,4 +6,4 @@ from jaxmx.targets import Target
 
 
 def instruction_set(target: Target) -> InstructionSet:
-    return arm.NEON if target.level == "aarch64" else x86.instruction_set(target)
+    return (arm if target.is_arm else x86).instruction_set(target)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxmx.kernels.builder import Value
+from jaxmx.kernels.builder import Value, emit, names
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class InstructionSet:
     has_exponent_scaling: bool = False
     has_pair_products: bool = False
     has_byte_dots: bool = False
+    has_signed_byte_dots: bool = False
+    has_byte_matrices: bool = False
     has_bf16_dots: bool = False
     # They then lose to f32 multiply-adds, unless sparing each weight's widening makes up for it.
     bf16_dots_are_slow: bool = False
@@ -50,6 +52,21 @@ class InstructionSet:
         """Add to each i32 lane the products of that lane's four bytes. `has_byte_dots`."""
         raise NotImplementedError
 
+    def add_signed_byte_products(self, total: Value, a: Value, b: Value) -> Value:
+        """As `add_byte_products`, with both sides signed. `has_signed_byte_dots`."""
+        raise NotImplementedError
+
+    def add_byte_matrix_product(self, total: Value, a: Value, b: Value) -> Value:
+        """Add a × bᵀ to 2 × 2 i32. Each has two rows of eight signed bytes. `has_byte_matrices`."""
+        raise NotImplementedError
+
     def add_bf16_products(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each f32 lane the products of the two bf16 in that lane. `has_bf16_dots`."""
         raise NotImplementedError
+
+
+def intrinsic(name: str, element: str, lanes: int, *operands: Value) -> Value:
+    """A call of LLVM's `llvm.<name>`, whose result is `lanes` of `element`."""
+    types = ", ".join(operand.type for operand in operands)
+    call = f'llvm.call_intrinsic "llvm.{name}"({names(operands)}) : ({types}) -> $T'
+    return emit(call, element, lanes)

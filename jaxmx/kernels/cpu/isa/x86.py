@@ -1,7 +1,7 @@
 """x86-64: SSE, AVX2, and AVX-512 with its extensions."""
 
-from jaxmx.kernels.builder import Value, constant, emit, names
-from jaxmx.kernels.cpu.isa.interface import InstructionSet
+from jaxmx.kernels.builder import Value, constant, emit
+from jaxmx.kernels.cpu.isa.interface import InstructionSet, intrinsic
 from jaxmx.targets import Target
 
 
@@ -58,9 +58,7 @@ class X86(InstructionSet):
 
 
 def _intrinsic(name: str, element: str, lanes: int, *operands: Value) -> Value:
-    types = ", ".join(operand.type for operand in operands)
-    call = f'llvm.call_intrinsic "llvm.x86.{name}"({names(operands)}) : ({types}) -> $T'
-    return emit(call, element, lanes)
+    return intrinsic(f"x86.{name}", element, lanes, *operands)
 
 
 def _assembly(instruction: str, total: Value, a: Value, b: Value) -> Value:
