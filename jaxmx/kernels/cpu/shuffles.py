@@ -45,6 +45,16 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     return [vectors[position] for position in np.argsort([label[0] for label in labels])]
 
 
+def transposed_fours(rows: Sequence[Value]) -> list[Value]:
+    """Transpose the 4 × 4 matrix in each 128 bits of four vectors of 32-bit lanes."""
+
+    def interleaved(a: Value, b: Value, run: int) -> list[Value]:
+        return [a.shuffle(interleaving(len(a), run, 4, half), b) for half in (0, 1)]
+
+    top, bottom = interleaved(rows[0], rows[1], 1), interleaved(rows[2], rows[3], 1)
+    return [*interleaved(top[0], bottom[0], 2), *interleaved(top[1], bottom[1], 2)]
+
+
 def lane_sums(vectors: Sequence[Value]) -> Value:
     return across_lanes(vectors, operator.add)
 

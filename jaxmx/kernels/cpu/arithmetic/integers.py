@@ -7,7 +7,7 @@ them unsigned, and each sum starts from a correction that takes it out again.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from jaxmx.kernels.cpu.arithmetic.lifted import SCALE_LIFT
 from jaxmx.kernels.cpu.decoders import element_values
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, ceil_div
-from jaxmx.kernels.cpu.shuffles import interleaving, transposed, zero_padded
+from jaxmx.kernels.cpu.shuffles import interleaving, transposed, transposed_fours, zero_padded
 from jaxmx.kernels.launch import Parts
 from jaxmx.kernels.problems import Matmul
 
@@ -60,6 +60,8 @@ class _Integers:
         largest = int(self.format.element.largest * 2**fraction_bits) if self.is_fp4 else 128
         self.offset = 0 if isa.has_signed_byte_dots else largest
         self.unit = -fraction_bits - problem.a.format.element.mantissa_bits  # a product's exponent
+        # Half a block's products with mxfp4 sum to at most 16 × 12 × 128, which fits in 16 bits.
+        self.in_halves = self.is_fp4 and isa.has_pair_products and not isa.has_byte_dots
 
     def _weights(self, packed: Value) -> list[Value]:
         """Weights with the offset, from i32 lanes of codes: for mxfp4, low then high nibbles."""
@@ -67,83 +69,121 @@ class _Integers:
             return [packed ^ -0x7F7F7F80 if self.offset else packed]
         values = (element_values(self.format) * 2 + self.offset).astype(int)
         table = constant(np.tile(values, len(packed) // 4), "i8")
-        indices = (packed.view("i8") & 0x0F, packed.view("i8").shift_right_unsigned(4))
-        return [self.isa.look_up_bytes(table, picks).view("i32") for picks in indices]
+        return [x.view("i32") for x in self.isa.look_up_nibbles(table, packed.view("i8"))]
 
-    def _correction(self, codes: Value) -> Value:
-        """For each i32 lane of activations, minus the offset times the sum of its bytes."""
-        parts = [(codes << shift) >> 24 for shift in range(0, 32, 8)]
-        return sum(parts[1:], parts[0]) * -self.offset
+    def _correction(self, codes: Sequence[Value], lanes: int) -> Value:
+        """What `lanes` sums over these activations start from: minus their products with the offset."""
+        sums = constant(0, "i32", len(codes[0]))
+        offsets = constant(np.uint8(self.offset).view(np.int8), "i8", 4 * len(sums)).view("i32")
+        for words in codes:
+            sums = self._add_word(sums, offsets, words)
+        element = "i16" if self.in_halves else "i32"
+        while len(sums) > lanes:
+            low, high = sums.split(len(sums) // 2)
+            sums = (low.view(element) + high.view(element)).view("i32")
+        return (0 - sums.view(element)).view("i32")
 
-    def _add_products(self, sums: Value, weights: Sequence[Value], codes: Sequence[Value]) -> Value:
-        """Add the byte products of at most four pairs of vectors to each i32 lane."""
-        pairs = list(zip(weights, codes, strict=True))
+    def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
+        """Add to each i32 lane the products of that lane's four bytes."""
         if self.isa.has_signed_byte_dots:
-            for pair in pairs:
-                sums = self.isa.add_signed_byte_products(sums, *pair)
-        elif self.isa.has_byte_dots:
-            for unsigned, signed in pairs:
-                sums = self.isa.add_byte_products(sums, unsigned, signed)
-        elif self.is_fp4:
-            # Eight products of at most 24 × 128 fit in 16 bits.
-            words = [self.isa.byte_pair_products(w.view("i8"), x.view("i8")) for w, x in pairs]
-            ones = constant(1, "i16", len(words[0]))
-            sums += self.isa.word_pair_products(sum(words[1:], words[0]), ones)
-        else:
-            for unsigned, signed in pairs:
-                w, x = unsigned.view("i16"), signed.view("i16")
-                sums += self.isa.word_pair_products(w & 0xFF, (x << 8) >> 8)
-                sums += self.isa.word_pair_products(w.shift_right_unsigned(8), x >> 8)
-        return sums
+            return self.isa.add_signed_byte_products(sums, weights, codes)
+        if self.isa.has_byte_dots:
+            return self.isa.add_byte_products(sums, weights, codes)
+        if self.in_halves:
+            # These sums may wrap on the way. With the correction, the final one is in range.
+            products = self.isa.byte_pair_products(weights.view("i8"), codes.view("i8"))
+            return (sums.view("i16") + products).view("i32")
+        w, x = weights.view("i16"), codes.view("i16")
+        sums += self.isa.word_pair_products(w & 0xFF, (x << 8) >> 8)
+        return sums + self.isa.word_pair_products(w.shift_right_unsigned(8), x >> 8)
+
+    def _as_floats(self, sums: Value) -> Value:
+        if self.in_halves:
+            sums = self.isa.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
+        return sums.to("f32")
+
+
+class _Blocks(NamedTuple):
+    """Neighbouring blocks of a row. A lane has words of the same block in every vector."""
+
+    halves: list[list[Value]]  # the vectors for each 16 bytes of a block
+    scales: Value
 
 
 class StreamingIntegers(_Integers):
-    """Each 128 bits of a register work on one block: first its low half, then its high half."""
+    """A step has a block for each lane, so that one multiplication applies all of their scales.
+
+    That takes a transposition, which a row's last few blocks do not repay. They get four lanes each.
+    """
 
     def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
         super().__init__(problem, isa)
-        self.step_blocks = isa.lanes // 4
-        self.step = self.step_blocks * BLOCK
-        self.record = 4 * isa.lanes
+        self.step = isa.lanes * BLOCK
+        self.record = 10 * isa.lanes  # eight vectors of codes, the corrections and the scales
         self.lift = codec.VALUE_LIFT + 2 * SCALE_LIFT - self.unit
 
     def _load(
         self, buffers: Parts[Buffer], block_bytes: int, row: Value, step: Value, length: int
-    ) -> tuple[list[Value], Value]:
-        """A step's codes, a vector for each 16 bytes of a block, and each lane's scale."""
-        first, count = row * self.blocks + step * self.step_blocks, ceil_div(length, BLOCK)
-        codes = buffers.values.load(first * block_bytes, count * block_bytes)
-        words = zero_padded(codes, self.step_blocks * block_bytes).view("i32")
-        picks = np.arange(len(words)).reshape(self.step_blocks, -1, 4).swapaxes(0, 1)
-        scales = zero_padded(buffers.scales.load(first, count), self.step_blocks)
-        scales = scales.shuffle(np.arange(self.isa.lanes) // 4).to("i32", unsigned=True)
-        # The largest scale and NaN both become infinity, so the sum is then worked out anew.
-        scales = (minimum(scales + SCALE_LIFT, 255) << 23).view("f32")
-        return [words.shuffle(half.ravel()) for half in picks], scales
+    ) -> list[_Blocks]:
+        lanes, each = self.isa.lanes, self.isa.lanes // 4
+        first, count = row * self.blocks + step * lanes, ceil_div(length, BLOCK)
+
+        def halves(start: int) -> list[Value]:
+            """For each 16 bytes of a block, a register that has them for `each` blocks."""
+            present = min(count - start, each)
+            if present <= 0:
+                return [constant(0, "i32", lanes)] * (block_bytes // 16)
+            codes = buffers.values.load((first + start) * block_bytes, present * block_bytes)
+            words = zero_padded(codes, each * block_bytes).view("i32")
+            picks = np.arange(len(words)).reshape(each, -1, 4).swapaxes(0, 1)
+            return [words.shuffle(half.ravel()) for half in picks]
+
+        def scales(start: int, picks: np.ndarray) -> Value:
+            size = picks.max() + 1
+            stored = zero_padded(buffers.scales.load(first + start, min(count - start, size)), size)
+            biased = stored.shuffle(picks).to("i32", unsigned=True)
+            # The largest scale and NaN both become infinity, so the sum is then worked out anew.
+            return (minimum(biased + SCALE_LIFT, 255) << 23).view("f32")
+
+        quarter, place = np.divmod(np.arange(lanes), 4)
+        if count <= 2 * each:
+            return [
+                _Blocks([[half] for half in halves(start)], scales(start, quarter))
+                for start in range(0, count, each)
+            ]
+        registers = zip(*map(halves, range(0, lanes, each)), strict=True)
+        return [_Blocks(list(map(transposed_fours, registers)), scales(0, place * each + quarter))]
 
     def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         def prepare(row: Value, step: Value, length: int) -> list[Value]:
-            (low, high), scales = self._load(a, BLOCK, row, step, length)
-            correction = self._correction(low) + self._correction(high)
-            return [low, high, correction, (scales * 2.0**codec.VALUE_LIFT).view("i32")]
+            record = []
+            for halves, scales in self._load(a, BLOCK, row, step, length):
+                codes = [vector for both in zip(*halves, strict=True) for vector in both]
+                lifted = (scales * 2.0**codec.VALUE_LIFT).view("i32")
+                record += [*codes, self._correction(codes, self.isa.lanes), lifted]
+            return record
 
         return prepare
 
     def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow:
-        def read(row: Value, step: Value, length: int) -> tuple[list[Value], Value]:
-            packed, scales = self._load(b, self.format.block_bytes, row, step, length)
-            return [w for part in packed for w in self._weights(part)], scales
+        def read(row: Value, step: Value, length: int) -> list[tuple[list[Value], Value]]:
+            return [
+                ([w for both in zip(*halves, strict=True) for x in both for w in self._weights(x)], scales)
+                for halves, scales in self._load(b, self.format.block_bytes, row, step, length)
+            ]
 
         return read
 
     def accumulate(self, total: Value, weights: Any, records: Buffer, position: Value) -> Value:
         lanes = self.isa.lanes
-        low, high, correction, scale = (
-            records.load(position + start, lanes) for start in range(0, self.record, lanes)
-        )
-        start = correction if self.offset else constant(0, "i32", lanes)
-        sums = self._add_products(start, weights[0], [low, high])
-        return fma(sums.to("f32"), scale.view("f32") * weights[1], total)
+        words = (records.load(position + start, lanes) for start in itertools.count(0, lanes))
+        for vectors, b_scales in weights:
+            *codes, correction, a_scales = itertools.islice(words, len(vectors) + 2)
+            sums = correction if self.offset else constant(0, "i32", lanes)
+            for pair in zip(vectors, codes, strict=True):
+                sums = self._add_word(sums, *pair)
+            total = fma(self._as_floats(sums), a_scales.view("f32") * b_scales, total)
+        return total
 
 
 class _TileIntegers(_Integers):
@@ -158,8 +198,6 @@ class _TileIntegers(_Integers):
         self.scale_words = 1 if isa.has_exponent_scaling else 2
         self.depth = 8 + self.scale_words
         self.record = self.depth + bool(self.offset)
-        # Half a block's products with mxfp4 sum to at most 16 × 12 × 128, which fits in 16 bits.
-        self.in_halves = self.is_fp4 and isa.has_pair_products and not isa.has_byte_dots
 
     def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         def prepare(row: Value, block: Value, length: int) -> list[Value]:
@@ -168,10 +206,7 @@ class _TileIntegers(_Integers):
             scale = self._scale(a.scales.load(number).to("i32", unsigned=True), self.unit)
             if not self.offset:
                 return [codes, *scale]
-            if not self.in_halves:
-                return [codes, *scale, self._correction(codes).reduce("add")]
-            low, high = (self._correction(codes & mask).reduce("add") for mask in (0xFFFF, ~0xFFFF))
-            return [codes, *scale, (low & 0xFFFF) | (high << 16)]
+            return [codes, *scale, self._correction([codes], 1)]
 
         return prepare
 
@@ -191,13 +226,6 @@ class _TileIntegers(_Integers):
         scales = (zip(*map(side, range(8, self.depth)), strict=True) for side in (a_scale, b_scale))
         return list(map(self._add_scaled, totals, sums, *scales))
 
-    def _add_word(self, sums: Value, weights: Value, codes: Value) -> Value:
-        if not self.in_halves:
-            return self._add_products(sums, [weights], [codes])
-        # These 16-bit sums may wrap on the way. With the correction, the final one is in range.
-        products = self.isa.byte_pair_products(weights.view("i8"), codes.view("i8"))
-        return (sums.view("i16") + products).view("i32")
-
     def _scale(self, scale_bytes: Value, shift: int = 0) -> list[Value]:
         """2**(byte - 127 + shift), in a form whose product with another stays within range."""
         if self.scale_words == 2:
@@ -206,12 +234,10 @@ class _TileIntegers(_Integers):
         return [where(scale_bytes == codec.E8M0_NAN, codec.NAN, exponent)]
 
     def _add_scaled(self, total: Value, sums: Value, a: Any, b: Any) -> Value:
-        if self.in_halves:
-            sums = self.isa.word_pair_products(sums.view("i16"), constant(1, "i16", 2 * len(sums)))
         a, b = ([part.view("f32") for part in scale] for scale in (a, b))
         if self.scale_words == 1:
-            return total + self.isa.times_power_of_two(sums.to("f32"), a[0] + b[0])
-        return fma(sums.to("f32") * (a[0] * b[0]), a[1] * b[1], total)
+            return total + self.isa.times_power_of_two(self._as_floats(sums), a[0] + b[0])
+        return fma(self._as_floats(sums) * (a[0] * b[0]), a[1] * b[1], total)
 
 
 class BroadcastIntegers(_TileIntegers):

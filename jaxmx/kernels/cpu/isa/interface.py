@@ -28,6 +28,14 @@ class InstructionSet:
         """Each byte picks from the 16 table bytes of its own 128 bits. `has_byte_tables`."""
         raise NotImplementedError
 
+    def look_up_nibbles(self, table: Value, pairs: Value) -> list[Value]:
+        """As `look_up_bytes`, by each byte's low four bits and then by its high four.
+
+        The table has the same 16 bytes in each 128 bits. `has_byte_tables`.
+        """
+        nibbles = pairs & 0x0F, pairs.shift_right_unsigned(4)
+        return [self.look_up_bytes(table, indices) for indices in nibbles]
+
     def look_up_among_128(self, tables: list[Value], indices: Value) -> Value:
         """Each of 64 bytes picks by its low 7 bits from two tables. `has_wide_byte_tables`."""
         raise NotImplementedError

@@ -28,6 +28,13 @@ class X86(InstructionSet):
         name = {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[len(indices)]
         return _intrinsic(name, "i8", len(indices), table, indices)
 
+    def look_up_nibbles(self, table: Value, pairs: Value) -> list[Value]:
+        if not self.has_wide_byte_tables or len(pairs) < 64:
+            return super().look_up_nibbles(table, pairs)
+        # The bits above a nibble only choose among the table's copies, so they need no mask.
+        nibbles = pairs, pairs.view("i16").shift_right_unsigned(4).view("i8")
+        return [_intrinsic("avx512.permvar.qi.512", "i8", 64, table, x) for x in nibbles]
+
     def look_up_among_128(self, tables: list[Value], indices: Value) -> Value:
         return _intrinsic("avx512.vpermi2var.qi.512", "i8", 64, tables[0], indices, tables[1])
 
