@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 WIDTHS = (64, 128, 256, 512)
@@ -9,15 +10,18 @@ CLASSES = 1000
 
 
 def init(key):
-    keys = iter(jax.random.split(key, 128))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
 
     def layer(size, inputs, outputs):
         def noise(spread):
-            return spread * jax.random.normal(next(keys), (outputs,))
+            return spread * normal(outputs)
 
-        kernel = jax.nn.initializers.he_normal()(next(keys), (size, size, inputs, outputs))
+        kernel = normal(size, size, inputs, outputs) * (2 / (size * size * inputs)) ** 0.5
         norm = {"scale": 0.8 + noise(0.1), "bias": noise(0.1)}
-        return {"kernel": kernel, **norm, "mean": noise(0.1), "variance": jnp.exp(noise(0.2))}
+        return {"kernel": kernel, **norm, "mean": noise(0.1), "variance": np.exp(noise(0.2))}
 
     def block(inputs, outputs):
         layers = {"first": layer(3, inputs, outputs), "second": layer(3, outputs, outputs)}
@@ -27,9 +31,9 @@ def init(key):
     for width in WIDTHS:
         blocks += [block(inputs, width), block(width, width)]
         inputs = width
-    weight = jax.nn.initializers.lecun_normal()(next(keys), (inputs, CLASSES))
+    weight = normal(inputs, CLASSES) * inputs**-0.5
     head = {"weight": weight, "bias": jnp.zeros(CLASSES)}
-    return {"stem": layer(7, 3, WIDTHS[0]), "blocks": blocks, "head": head}
+    return jax.device_put({"stem": layer(7, 3, WIDTHS[0]), "blocks": blocks, "head": head})
 
 
 def convolve_and_normalize(layer, x, stride):

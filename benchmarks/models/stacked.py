@@ -28,10 +28,10 @@ def init(key):
         "up": (WIDTH, HIDDEN),
         "down": (HIDDEN, WIDTH),
     }
-    keys = jax.random.split(key, len(shapes))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     matrices = {
-        name: jax.random.normal(key, (LAYERS, *shape)) * shape[0] ** -0.5
-        for key, (name, shape) in zip(keys, shapes.items(), strict=True)
+        name: jnp.asarray(rng.standard_normal((LAYERS, *shape), np.float32) * shape[0] ** -0.5)
+        for name, shape in shapes.items()
     }
     return matrices | {name: jnp.ones((LAYERS, WIDTH)) for name in ("attention_norm", "mlp_norm")}
 
