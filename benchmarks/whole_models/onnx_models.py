@@ -66,19 +66,7 @@ class Graph:
 
 
 def encoder_calls(case, bits):
-    """Which attention is the fastest depends on the length."""
-    ways = {
-        "MultiHeadAttention": _multi_head_attention,
-        "Attention": _standard_attention,
-        "plain": _plain,
-        "nomask": _nomask,
-    }
-    if not case.inputs[1].all():
-        del ways["nomask"]
-    return {name: _encoder(case, attend, bits) for name, attend in ways.items()}
-
-
-def _encoder(case, attend, bits):
+    """One matmul gives the queries, keys and values."""
     model, params, graph = case.model, jax.device_get(case.weights.dense), Graph()
     tokens, mask = map(graph.input, case.inputs)
 
@@ -90,41 +78,16 @@ def _encoder(case, attend, bits):
     x = add_and_norm(positions, graph("Gather", params["words"], tokens), params["norm"])
     for block in params["blocks"]:
         w, b = (np.concatenate([block[name][part] for name in "qkv"], axis=-1) for part in "wb")
-        qkv = graph("Add", graph("MatMul", x, w), b)
-        attended = attend(graph, case, graph("Split", qkv, axis=2, num_outputs=3, outputs=3), mask)
+        qkv = graph(
+            "Split", graph("Add", graph("MatMul", x, w), b), axis=2, num_outputs=3, outputs=3
+        )
+        attended = graph("MultiHeadAttention", *qkv, "", mask, num_heads=model.heads, domain=FUSED)
         y = graph("MatMul", attended, block["out"]["w"])
         x = add_and_norm(x, y, block["attention_norm"], block["out"]["b"])
         y = graph("BiasGelu", graph("MatMul", x, block["up"]["w"]), block["up"]["b"], domain=FUSED)
         y = graph("MatMul", y, block["down"]["w"])
         x = add_and_norm(x, y, block["mlp_norm"], block["down"]["b"])
-    return graph.compile(x, bits)
-
-
-def _multi_head_attention(graph, case, qkv, mask):
-    return graph("MultiHeadAttention", *qkv, "", mask, num_heads=case.model.heads, domain=FUSED)
-
-
-def _nomask(graph, case, qkv, mask):
-    return graph("MultiHeadAttention", *qkv, num_heads=case.model.heads, domain=FUSED)
-
-
-def _plain(graph, case, qkv, mask):
-    heads = case.model.heads
-    q, k, v = (graph("Reshape", x, np.int64([0, 0, heads, -1])) for x in qkv)
-    q, v = (graph("Transpose", x, perm=[0, 2, 1, 3]) for x in (q, v))
-    scores = graph("MatMul", q, graph("Transpose", k, perm=[0, 2, 3, 1]))
-    scores = graph("Mul", scores, np.float32((case.model.width // heads) ** -0.5))
-    is_visible = graph("Cast", graph("Unsqueeze", mask, np.int64([1, 2])), to=onnx.TensorProto.BOOL)
-    bias = graph("Where", is_visible, np.float32(0), np.finfo(np.float32).min)
-    attended = graph("MatMul", graph("Softmax", graph("Add", scores, bias)), v)
-    return graph("Reshape", graph("Transpose", attended, perm=[0, 2, 1, 3]), np.int64([0, 0, -1]))
-
-
-def _standard_attention(graph, case, qkv, mask):
-    heads, (batch, length) = case.model.heads, case.inputs[0].shape
-    is_visible = graph("Cast", graph("Unsqueeze", mask, np.int64([1, 2])), to=onnx.TensorProto.BOOL)
-    is_visible = graph("Expand", is_visible, np.int64([batch, 1, length, length]))
-    return graph("Attention", *qkv, is_visible, q_num_heads=heads, kv_num_heads=heads)
+    return {"": graph.compile(x, bits)}
 
 
 def resnet_calls(case):

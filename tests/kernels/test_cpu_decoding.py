@@ -74,15 +74,18 @@ def test_a_nan_changes_no_bit_of_the_other_sums():
 def test_a_block_of_integers_sums_exactly_even_at_the_extremes(cpu):
     rng = np.random.default_rng(0)
 
-    def blocks(format, rows, extremes):
-        codes = rng.integers(0, 1 << SPECS[format].bits, (1, rows, 32), np.uint8)
+    def blocks(format, rows, extremes, count=1):
+        codes = rng.integers(0, 1 << SPECS[format].bits, (1, rows, 32 * count), np.uint8)
         codes[0, :2] = np.array(extremes)[:, None]
-        return from_codes(codes, rng.integers(100, 150, (1, rows, 1), np.uint8), format)
+        scales = rng.integers(100, 150, (1, rows, 1), np.uint8).repeat(count, axis=2)
+        return from_codes(codes, scales, format)
 
     pairs = [
         (blocks("mxint8", m, (0x7F, 0x80)), blocks(format, 70, extremes))
         for format, extremes in (("mxfp4", (0x7, 0xF)), ("mxint8", (0x7F, 0x80)))
         for m in (2, 9, 16)
     ]
+    # A block in each lane. They share a scale, so that f32 holds their sum too.
+    pairs += [(blocks("mxint8", 2, (0x7F, 0x80), 16), blocks("mxfp4", 2, (0x7, 0xF), 16))]
     for (a, b), result in zip(pairs, multiply_all(pairs), strict=True):
         np.testing.assert_array_equal(result, a.values @ b.values.swapaxes(1, 2))

@@ -57,6 +57,13 @@ def test_the_edges_of_each_strategy(cases):
 
 
 @pytest.mark.parametrize("cpu", ["host", "x86-64-v3"], indirect=True)
+def test_a_streamed_row_of_integers_may_end_anywhere_in_a_step(cpu):
+    rng = np.random.default_rng(len(cpu))
+    lengths = [32 * blocks - rng.integers(32) for blocks in (7, 11, 16, 18, 45)]
+    check_products(rng, [("mxint8", "mxfp4", 2, 1 + k % 2, 3, k) for k in lengths])
+
+
+@pytest.mark.parametrize("cpu", ["host", "x86-64-v3"], indirect=True)
 def test_random_problems(cpu):
     rng = np.random.default_rng(len(cpu))
     kinds = [*FORMATS, *DENSE, *DENSE]

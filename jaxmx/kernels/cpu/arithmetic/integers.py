@@ -72,7 +72,7 @@ class _Integers:
         return [x.view("i32") for x in self.isa.look_up_nibbles(table, packed.view("i8"))]
 
     def _correction(self, codes: Sequence[Value], lanes: int) -> Value:
-        """What `lanes` sums over these activations start from: minus their products with the offset."""
+        """Minus the sum of these activations times the offset, gathered into `lanes` lanes."""
         sums = constant(0, "i32", len(codes[0]))
         offsets = constant(np.uint8(self.offset).view(np.int8), "i8", 4 * len(sums)).view("i32")
         for words in codes:
@@ -106,27 +106,29 @@ class _Integers:
 class _Blocks(NamedTuple):
     """Neighbouring blocks of a row. A lane has words of the same block in every vector."""
 
-    halves: list[list[Value]]  # the vectors for each 16 bytes of a block
+    codes: list[Value]  # a word of the blocks' first 16 elements, that of their last 16, and so on
     scales: Value
 
 
 class StreamingIntegers(_Integers):
-    """A step has a block for each lane, so that one multiplication applies all of their scales.
+    """A step of mxfp4 has a block in each lane, so one multiplication applies all their scales.
 
-    That takes a transposition, which a row's last few blocks do not repay. They get four lanes each.
+    That takes a transposition, which neither a row's last few blocks nor mxint8's longer ones
+    repay. Those get four lanes each.
     """
 
     def __init__(self, problem: Matmul, isa: InstructionSet) -> None:
         super().__init__(problem, isa)
-        self.step = isa.lanes * BLOCK
-        self.record = 10 * isa.lanes  # eight vectors of codes, the corrections and the scales
+        self.step_blocks = isa.lanes if self.is_fp4 else isa.lanes // 4
+        self.step = self.step_blocks * BLOCK
+        self.record = self.step // 4 + 2 * isa.lanes  # the codes, corrections and scales
         self.lift = codec.VALUE_LIFT + 2 * SCALE_LIFT - self.unit
 
     def _load(
         self, buffers: Parts[Buffer], block_bytes: int, row: Value, step: Value, length: int
     ) -> list[_Blocks]:
         lanes, each = self.isa.lanes, self.isa.lanes // 4
-        first, count = row * self.blocks + step * lanes, ceil_div(length, BLOCK)
+        first, count = row * self.blocks + step * self.step_blocks, ceil_div(length, BLOCK)
 
         def halves(start: int) -> list[Value]:
             """For each 16 bytes of a block, a register that has them for `each` blocks."""
@@ -147,18 +149,15 @@ class StreamingIntegers(_Integers):
 
         quarter, place = np.divmod(np.arange(lanes), 4)
         if count <= 2 * each:
-            return [
-                _Blocks([[half] for half in halves(start)], scales(start, quarter))
-                for start in range(0, count, each)
-            ]
+            return [_Blocks(halves(i), scales(i, quarter)) for i in range(0, count, each)]
         registers = zip(*map(halves, range(0, lanes, each)), strict=True)
-        return [_Blocks(list(map(transposed_fours, registers)), scales(0, place * each + quarter))]
+        words = zip(*map(transposed_fours, registers), strict=True)
+        return [_Blocks([*itertools.chain(*words)], scales(0, place * each + quarter))]
 
     def preparer(self, kernel: Kernel, a: Parts[Buffer]) -> Prepare:
         def prepare(row: Value, step: Value, length: int) -> list[Value]:
             record = []
-            for halves, scales in self._load(a, BLOCK, row, step, length):
-                codes = [vector for both in zip(*halves, strict=True) for vector in both]
+            for codes, scales in self._load(a, BLOCK, row, step, length):
                 lifted = (scales * 2.0**codec.VALUE_LIFT).view("i32")
                 record += [*codes, self._correction(codes, self.isa.lanes), lifted]
             return record
@@ -166,10 +165,11 @@ class StreamingIntegers(_Integers):
         return prepare
 
     def reader(self, kernel: Kernel, b: Parts[Buffer]) -> ReadRow:
-        def read(row: Value, step: Value, length: int) -> list[tuple[list[Value], Value]]:
+        def read(row: Value, step: Value, length: int) -> list[_Blocks]:
+            loaded = self._load(b, self.format.block_bytes, row, step, length)
             return [
-                ([w for both in zip(*halves, strict=True) for x in both for w in self._weights(x)], scales)
-                for halves, scales in self._load(b, self.format.block_bytes, row, step, length)
+                _Blocks([w for packed in codes for w in self._weights(packed)], scales)
+                for codes, scales in loaded
             ]
 
         return read
