@@ -42,6 +42,12 @@ def read_after_no_steps(x, i):
     return stepped(stepped(stepped(z, i[0] - 1).sum(), i[1]) * x, i[1]) + z
 
 
+def barrier_on_state(x):
+    hide = lax.optimization_barrier
+    start, z = x * 2, hide(x)
+    return lax.fori_loop(0, 3, lambda _, y: hide(hide(y) + z), start).sum()
+
+
 def state_held_twice(x, y, i):
     def inner(_, pair):
         return (pair[0].at[i[1]].set(pair[0][7]),) * 2
@@ -69,6 +75,7 @@ PASSES = {
     "fusion.merge_duplicates": uncompiled(cast_in_two_calls, X.astype(np.uint8)),
     "ownership.copy_what_is_handed_on": stopping(branch_hands_on_state, X, PLACES),
     "ownership.count_returns_as_reads": wrong(lambda x: (x.at[0].set(1.0), x), X, donate=True),
+    "ownership.finish_hidden_state": wrong(barrier_on_state, X),
     "ownership.free_by_counting": crashing(read_after_no_steps, X, PLACES, threads=True),
     "ownership.protect_from_updates": wrong(update_in_each_step, X, PLACES),
     "ownership.start_pools_apart": uncompiled(

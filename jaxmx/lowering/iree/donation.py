@@ -12,6 +12,7 @@ import jax
 from jax.extend import core
 
 from jaxmx import jaxprs
+from jaxmx.jax_private.versions import scan_counts
 from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 
 _UPDATES = ("dynamic_update_slice", "scatter", "reshape")
@@ -85,7 +86,9 @@ def _origins(jaxpr: Any, known: dict[int, list[int | None]]) -> list[int | None]
     for equation in jaxpr.eqns:
         if equation.primitive.name.startswith(_UPDATES):
             origins[id(equation.outvars[0])] = origins.get(id(equation.invars[0]))
-        # IREE copies an array that a loop updates, so only calls are followed.
+        elif equation.primitive.name in ("scan", "while"):
+            for result, start in _updated_state(equation, known):
+                origins[id(result)] = origins.get(id(start))
         elif (body := jaxprs.called_jaxpr(equation)) is not None:
             places = _origins(getattr(body, "jaxpr", body), known)
             for result, place in zip(equation.outvars, places, strict=True):
@@ -93,6 +96,18 @@ def _origins(jaxpr: Any, known: dict[int, list[int | None]]) -> list[int | None]
                     origins[id(result)] = origins.get(id(equation.invars[place]))
     known[id(jaxpr)] = [origins.get(id(result)) for result in jaxpr.outvars]
     return known[id(jaxpr)]
+
+
+def _updated_state(loop: core.JaxprEqn, known: dict[int, list[int | None]]) -> list[Any]:
+    """Each result of a loop whose steps only update it, with the operand that it starts as."""
+    if loop.primitive.name == "scan":
+        body, (first, count) = loop.params["jaxpr"], scan_counts(loop)
+        starts = loop.invars[first : first + count]
+    else:
+        body, first = loop.params["body_jaxpr"], loop.params["body_nconsts"]
+        starts = loop.invars[loop.params["cond_nconsts"] + first :]
+    origins = _origins(getattr(body, "jaxpr", body), known)
+    return [(loop.outvars[i], x) for i, x in enumerate(starts) if origins[i] == first + i]
 
 
 class _SoleReaders:

@@ -18,6 +18,7 @@ from jaxmx.models.interpreter import (  # noqa: F401 (they add rules)
 from jaxmx.models.interpreter.evaluation import Interpreter, Use
 from jaxmx.models.interpreter.packed import Packed, abstract
 from jaxmx.models.paths import path_name
+from jaxmx.primitives.carried_stacks import carry_updated_stacks
 from jaxmx.tensor import MXTensor, is_mx
 
 
@@ -76,7 +77,8 @@ class Model:
             return outputs
 
         flat.__name__ = self.name = getattr(fn, "__name__", "function")
-        self.jaxpr = jax.make_jaxpr(flat)(*map(abstract, self.inputs))
+        traced = jax.make_jaxpr(flat)(*map(abstract, self.inputs))
+        self.jaxpr = carry_updated_stacks(traced, through_remat=False)
         self.sources = sources.of_inputs(self.jaxpr, self.names)
 
     def run(self, interpreter: Interpreter, inputs: Sequence[Any]) -> Any:

@@ -3,7 +3,13 @@
 from typing import Any
 
 from jaxmx.lowering.iree.donation import Aliases
-from jaxmx.lowering.iree.workarounds.passes import arithmetic, fusion, ownership, second_try
+from jaxmx.lowering.iree.workarounds.passes import (
+    arithmetic,
+    fusion,
+    host_indices,
+    ownership,
+    second_try,
+)
 
 
 def run_passes(module: Any, aliases: Aliases, *, is_second_try: bool) -> None:
@@ -16,9 +22,11 @@ def run_passes(module: Any, aliases: Aliases, *, is_second_try: bool) -> None:
     ownership.start_pools_apart(module)
     fusion.gather_from_whole_arrays(module)
     ownership.copy_what_is_handed_on(module)
+    ownership.finish_hidden_state(module)
     if is_second_try:
         second_try.untangle(module)
         second_try.separate_scatters(module)
     ownership.protect_from_updates(module, aliases)
     ownership.count_returns_as_reads(module, aliases)
     ownership.free_by_counting(module)
+    host_indices.compute_indices_on_host(module)

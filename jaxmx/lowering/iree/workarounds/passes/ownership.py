@@ -9,11 +9,19 @@ from iree.compiler import ir
 
 from jaxmx.lowering.iree.donation import Aliases
 from jaxmx.lowering.iree.operations import create, end_of, find, maker
-from jaxmx.lowering.iree.workarounds.passes.common import OWN_KERNELS, behind_barrier
+from jaxmx.lowering.iree.workarounds.passes import loops
+from jaxmx.lowering.iree.workarounds.passes.common import (
+    CONTROL_FLOW,
+    OWN_KERNELS,
+    UPDATES,
+    behind_barrier,
+    copy,
+    is_partial_update,
+)
 from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 
-_UPDATES = ("stablehlo.scatter", "stablehlo.dynamic_update_slice")
-_CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
+_BARRIER = "stablehlo.optimization_barrier"
+_CASTS = ("stablehlo.bitcast_convert", "stablehlo.convert", "stablehlo.reshape")
 _NOTHING = """
 util.func private @jaxmx.nothing() attributes {inlining_policy = #util.inline.never} {
   %zero = arith.constant 0 : i32
@@ -34,7 +42,7 @@ def free_by_counting(module: Any) -> None:
     callers = [
         function
         for function in module.body.operations
-        if any(find(function, name) for name in _CONTROL_FLOW)
+        if any(find(function, name) for name in CONTROL_FLOW)
     ]
     if callers:
         parsed = ir.Module.parse(_NOTHING)  # named, since it must outlive the move
@@ -52,7 +60,7 @@ def copy_what_is_handed_on(module: Any) -> None:
     Otherwise two values can share a buffer without IREE knowing, and an update of one changes the
     other. State that a step passes on unchanged, in the same place, needs no copy.
     """
-    for operation in [found for name in _CONTROL_FLOW for found in find(module, name)]:
+    for operation in [found for name in CONTROL_FLOW for found in find(module, name)]:
         regions = list(operation.regions)
         for region in regions[1:] if operation.name == "stablehlo.while" else regions:
             block = region.blocks[0]
@@ -61,7 +69,7 @@ def copy_what_is_handed_on(module: Any) -> None:
                 is_new = maker(value) and value.owner.operation.block == block
                 if not ((is_new and value not in seen) or state[place : place + 1] == [value]):
                     with ir.InsertionPoint(end), end.location:
-                        end.operands[place] = _copy(value)
+                        end.operands[place] = copy(value)
                 seen.add(value)
 
 
@@ -73,10 +81,11 @@ def protect_from_updates(module: Any, aliases: Aliases) -> None:
     a loop of no steps was given, or be read again in a loop's next step.
     """
     donated = {x for name in aliases for x in _donated(module, name, aliases)}
-    updates = [update for name in _UPDATES for update in find(module, name)]
+    in_loops = loops.update_in_place(module, donated)
+    updates = [x for name in UPDATES for x in find(module, name) if x not in in_loops]
     for update in [update for update in updates if not _owns(update, donated)]:
         with ir.InsertionPoint(update), update.location:
-            update.operands[0] = _copy(update.operands[0])
+            update.operands[0] = copy(update.operands[0])
 
 
 @workaround_pass()
@@ -89,6 +98,30 @@ def count_returns_as_reads(module: Any, aliases: Aliases) -> None:
             for place, value in enumerate(end.operands):
                 if value.type in types:
                     end.operands[place] = behind_barrier(value, end)
+
+
+@workaround_pass()
+def finish_hidden_state(module: Any) -> None:
+    """A barrier on a loop's state does not wait for it, and IREE may then never compute it. So
+    such state also passes a barrier before the loop, and at the end of each step."""
+    for loop in find(module, "stablehlo.while"):
+        test, body = (region.blocks[0] for region in loop.regions)
+        end = end_of(body)
+        for place, state in enumerate(zip(test.arguments, body.arguments, strict=True)):
+            if any(map(_meets_barrier, state)):
+                for user in (loop, end):
+                    value = user.operands[place]
+                    if value != state[1] and maker(value) != _BARRIER:
+                        user.operands[place] = behind_barrier(value, user)
+
+
+def _meets_barrier(value: Any) -> bool:
+    """Whether one takes `value`, or a cast of it that changes nothing."""
+    return any(
+        user.name == _BARRIER
+        or (user.name in _CASTS and user.result.type == value.type and _meets_barrier(user.result))
+        for user in (use.owner.operation for use in value.uses)
+    )
 
 
 @workaround_pass()
@@ -137,12 +170,12 @@ def _owns(update: Any, donated: Collection[Any]) -> bool:
         return False
     # Only these are sure to be new memory. Most operations can simplify to an operand, as x * 1
     # does, and IREE moves a constant out of a loop, whose steps then share it.
-    is_new = _is_partial_update(value) or (_is_filled(value) and update.parent.name == "func.func")
+    is_new = is_partial_update(value) or (_is_filled(value) and update.parent.name == "func.func")
     return is_new or value in donated or _stacks_outputs(update)
 
 
 def _stacks_outputs(update: Any) -> bool:
-    """Whether it writes a scan's stacked outputs, which IREE already copies in each step."""
+    """Whether it writes a scan's stacked outputs, so few that IREE copies them in each step."""
     loop, state, target = update.parent, list(update.block.arguments), update.operands[0]
     if loop.name != "stablehlo.while" or target not in state or len(list(target.uses)) > 1:
         return False
@@ -166,27 +199,6 @@ def _meets_control_flow(value: Any, block: Any) -> bool:
     return False
 
 
-def _is_partial_update(value: Any) -> bool:
-    """Whether an update made it. One that covers the whole array simplifies to the new values."""
-    if maker(value) == "stablehlo.dynamic_update_slice":
-        return bool(value.owner.operands[1].type != value.type)
-    return maker(value) in _UPDATES
-
-
 def _is_filled(value: Any) -> bool:
     is_broadcast = maker(value) == "stablehlo.broadcast_in_dim"
     return is_broadcast and maker(value.owner.operands[0]) == "stablehlo.constant"
-
-
-def _copy(value: Any) -> Any:
-    """A copy that IREE neither removes nor moves out of a loop: a select on a hidden `true`.
-
-    It fuses with an elementwise operation that makes `value`, and then costs nothing.
-    """
-    bit, kind = ir.IntegerType.get_signless(1), value.type
-    true = create("arith.constant", bit, value=ir.IntegerAttr.get(bit, 1))
-    hidden = create("util.optimization_barrier", bit, true)
-    condition = create("tensor.from_elements", ir.RankedTensorType.get([], bit), hidden)
-    is_integer = isinstance(kind.element_type, ir.IntegerType)
-    other = create("stablehlo.not" if is_integer else "stablehlo.negate", kind, value)
-    return create("stablehlo.select", kind, condition, value, other)
