@@ -22,20 +22,23 @@ class Array:
     """An operand, a result, or scratch memory that one step leaves for the next.
 
     With an `index`, it is a stack along its first axis, and stands for the layer at that index.
+    A `numbered_by` does the same on the CPU: it names a value that is defined before the body.
     """
 
     name: str
     tensor: Tensor
     index: "Array | None" = None
+    numbered_by: str = ""
 
     @property
     def layer(self) -> Tensor:
         """The part that a kernel works on."""
-        return self.tensor._replace(shape=self.tensor.shape[1:]) if self.index else self.tensor
+        is_stack = self.index or self.numbered_by
+        return self.tensor._replace(shape=self.tensor.shape[1:]) if is_stack else self.tensor
 
     @property
     def whole(self) -> "Array":
-        return dataclasses.replace(self, index=None)
+        return dataclasses.replace(self, index=None, numbered_by="")
 
 
 class Parts(NamedTuple, Generic[T]):

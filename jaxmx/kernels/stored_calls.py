@@ -14,6 +14,7 @@ _KINDS: list[type[Problem]] = [
     problems.Attention,
     problems.Convolution,
     problems.Dequantize,
+    problems.Experts,
     problems.Layer,
     problems.Matmul,
     problems.Pool,

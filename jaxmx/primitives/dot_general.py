@@ -37,6 +37,10 @@ class Side(NamedTuple):
     If `stacked`, each of those arrays is a layer of a stack, as in a scan. The stacks and the
     layer's index then follow them. These change nothing in the result: a kernel reads them in place
     of the layer, which the compiler then need not copy out.
+
+    An index with axes names several layers, which fill the arrays' first axes. The stacks then have
+    two axes before a layer's, through both of which it counts. Unless it is unsigned, it may hold
+    -1 for a layer whose values are all NaN.
     """
 
     contracted: tuple[int, ...]
@@ -191,18 +195,31 @@ def _abstract_eval(*operands: ShapedArray, lhs: Side, rhs: Side) -> ShapedArray:
     return result_aval(operands, [size for size, _ in axes], jnp.float32, spec)
 
 
+def _batch_stacks(arrays: Sequence[Any], axes: Sequence[Any], side: Side) -> list[Any]:
+    """What follows a mapped operand, if each example takes its own layers from the same stacks."""
+    count = side.leaves
+    if not side.stacked or axes[-1] is None or any(axis is not None for axis in axes[count:-1]):
+        return []
+    stacks, index = arrays[count:-1], jnp.moveaxis(arrays[-1], axes[-1], 0)
+    if index.ndim > 1:
+        return [*stacks, index]
+    return [*(lax.expand_dims(stack, [0]) for stack in stacks), index.astype(jnp.uint32)]
+
+
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, lhs: Side, rhs: Side) -> Any:
     groups = zip(split_operands(operands, lhs), split_operands(axes, lhs), (lhs, rhs), strict=True)
     arrays, sides, mapped = list[Any](), [], []
     for group, group_axes, side in groups:
         mapped.append(any(axis is not None for axis in group_axes[: side.leaves]))
+        stacks = _batch_stacks(group, group_axes, side)
         if any(axis is not None for axis in group_axes):
             group, side = unstacked(group, side)
         if mapped[-1]:
-            group = batch_in_front(group, group_axes[: side.leaves])
+            group = [*batch_in_front(group, group_axes[: side.leaves]), *stacks]
             side = side._replace(
                 contracted=tuple(axis + 1 for axis in side.contracted),
                 batch=tuple(axis + 1 for axis in side.batch),
+                stacked=bool(stacks),
             )
         arrays += group
         sides.append(side)

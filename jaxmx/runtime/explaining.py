@@ -17,7 +17,7 @@ from jaxmx.errors import JaxmxTypeError
 from jaxmx.kernels import cpu, cuda
 from jaxmx.kernels.launch import Launch
 from jaxmx.kernels.problems import Problem
-from jaxmx.lowering import calls
+from jaxmx.lowering import calls, chosen
 from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.xla import rules
 from jaxmx.primitives.dequantize import dequantize_p
@@ -66,7 +66,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not callable(fn):
         raise JaxmxTypeError(f"fn must be a function, not {type(fn).__name__}")
     closed, inputs, _ = jaxprs.trace(fn, args, kwargs)
-    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), True)
+    jaxpr, _ = partial_eval.dce_jaxpr(
+        chosen.fuse_all(closed.jaxpr), [True] * len(closed.out_avals), True
+    )
     target, devices = choose_target("auto"), _devices(inputs)
     operations: collections.Counter[tuple[str, str, str]] = collections.Counter()
     decoded: dict[str, None] = {}

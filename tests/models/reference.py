@@ -7,6 +7,7 @@ import numpy as np
 
 import jaxmx
 from jaxmx.jaxprs import all_equations
+from jaxmx.primitives.fused import unfuse
 
 
 def is_mx(leaf):
@@ -40,7 +41,7 @@ def decoded(tree):
 
 
 def equations(fn, *args, named):
-    jaxpr = jax.make_jaxpr(fn)(*args)
+    jaxpr = unfuse(jax.make_jaxpr(fn)(*args))
     return [e for e in all_equations(jaxpr) if e.primitive.name == named]
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxmx
-from tests.models.reference import decoded_sizes, dot_formats, integers, normal, pack
+from tests.models.reference import decoded_sizes, dot_formats, equations, integers, normal, pack
 
 X = integers(0, 3, 64)
 PICKS = np.array([2, 0, 2], np.int32)
@@ -226,8 +226,8 @@ def test_a_mixture_of_experts_reads_only_the_experts_that_it_picks(route):
     cast, t = jaxmx.autocast(mixture), pack(poisoned, 1)
     assert_same(jax.jit(cast)(t, X), mixture(experts, X))
     assert not decoded_sizes(cast, t, X)
-    (dot,) = [e for e in jax.make_jaxpr(cast)(t, X).eqns if e.primitive.name == "mx_dot_general"]
-    assert [operand.aval.shape[0] for operand in dot.invars] == [3] * 4
+    (dot,) = equations(cast, t, X, named="mx_dot_general")
+    assert [operand.aval.shape[0] for operand in dot.invars[:4]] == [3] * 4
 
 
 _ragged = jax.jit(jaxmx.autocast(lambda w, x, sizes: lax.ragged_dot(x, w, sizes)))

@@ -4,7 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxmx.kernels import problems
-from jaxmx.kernels.cpu import attention, conversions, convolution, layers, pool, rows, strategies
+from jaxmx.kernels.cpu import (
+    attention,
+    conversions,
+    convolution,
+    experts,
+    layers,
+    pool,
+    rows,
+    strategies,
+)
 from jaxmx.kernels.cpu.isa import InstructionSet, instruction_set
 from jaxmx.kernels.launch import Array, Schedule
 from jaxmx.targets import Target
@@ -13,6 +22,7 @@ _SOLVERS: dict[type, Callable[[Schedule, Any, InstructionSet], list[Array]]] = {
     problems.Attention: attention.solve,
     problems.Convolution: convolution.solve,
     problems.Dequantize: conversions.dequantize,
+    problems.Experts: experts.solve,
     problems.Layer: layers.solve,
     problems.Matmul: strategies.solve,
     problems.Pool: pool.solve,

@@ -50,17 +50,19 @@ class Kernel:
         self.tables: list[str] = []
         self.stack_bytes = 0
         self.ownership: Any = None
-
-    @property
-    def results(self) -> list[Array]:
-        return [binding.array for binding in self.outputs]
+        self.results: list[Array] = []
 
     def read(self, array: Array) -> Buffer:
         """A flat view of an array, or of its layer if it is a stack."""
-        buffer = self.inputs.setdefault(array.whole, _bind(array.whole)).memref
-        if array.index is None:
+        return self._layer(array, self.inputs.setdefault(array.whole, _bind(array.whole)).memref)
+
+    def _layer(self, array: Array, buffer: Buffer) -> Buffer:
+        if array.index:
+            layer = clamped_layer(self.read(array.index).load(0), array)
+        elif array.numbered_by:
+            layer = Value(array.numbered_by, "index")
+        else:
             return buffer
-        layer = clamped_layer(self.read(array.index).load(0), array)
         return dataclasses.replace(buffer, origin=layer.to("index") * array.layer.size)
 
     def read_matrix(self, matrix: Parts[Array]) -> Parts[Buffer]:
@@ -68,8 +70,9 @@ class Kernel:
 
     def output(self, tensor: Tensor) -> Buffer:
         """A flat view of a new array, which is then among `results`."""
-        self.outputs.append(_bind(self._schedule.new_array(tensor)))
-        return self.outputs[-1].memref
+        self.results.append(array := self._schedule.new_array(tensor))
+        self.outputs.append(_bind(array.whole))
+        return self._layer(array, self.outputs[-1].memref)
 
     def workgroup(self, axis: int, count: int) -> Value:
         """Run `count` workgroups along a grid axis, and return this one's number."""

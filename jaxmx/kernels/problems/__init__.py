@@ -8,6 +8,7 @@ from jaxmx.kernels.problems.common import Problem as Problem
 from jaxmx.kernels.problems.common import Tensor as Tensor
 from jaxmx.kernels.problems.conversions import Dequantize as Dequantize
 from jaxmx.kernels.problems.conversions import Quantize as Quantize
+from jaxmx.kernels.problems.experts import Experts as Experts
 from jaxmx.kernels.problems.layers import Layer as Layer
 from jaxmx.kernels.problems.layers import Rows as Rows
 from jaxmx.kernels.problems.matmul import Matmul as Matmul

@@ -1,5 +1,6 @@
 """The matmul, and its operands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -32,6 +33,12 @@ class Operand:
         if self.format:
             return packed_tensors(self.format, tuple(outer), length) | index
         return {"values": Tensor((*outer, length), self.kind)} | index
+
+    def length(self, values: Sequence[int]) -> int:
+        """k, from the shape of its values. Packed rows count with their padding."""
+        if self.transposed:
+            return values[-2]
+        return values[-1] * 8 // self.format.element.bits if self.format else values[-1]
 
     def __str__(self) -> str:
         return self.kind + "T" * self.transposed + (f"_of{self.layers}" if self.layers else "")
@@ -83,11 +90,8 @@ class Matmul:
             stored, values = settings[name], operands[0]
             layers = values[0] if stored.get("stacked") else None
             side = Operand(stored["kind"], stored["transposed"], layers)
-            length = values[-2 if side.transposed else -1]
-            if side.format and not side.transposed:
-                length = length * 8 // side.format.element.bits
             sides.append(side)
-            lengths.append(length)
+            lengths.append(side.length(values))
             operands = operands[len(side.tensors(1, 1, 1)) :]
         batch, m, n = results[0]
         # A packed row is padded with zeros to whole blocks, so the shorter length loses nothing.

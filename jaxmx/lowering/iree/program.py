@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmx import jaxprs, wide_integers
-from jaxmx.lowering import portable, windows
+from jaxmx.lowering import chosen, portable, windows
 from jaxmx.lowering.iree import adapter, donation
 from jaxmx.lowering.iree.as_bytes import with_floats_as_bytes
 from jaxmx.lowering.iree.closures import is_buffer, lift_closures
@@ -18,6 +18,7 @@ from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.iree.workarounds import lower_for_iree, placement, refusals
 from jaxmx.primitives import scaled_dot
 from jaxmx.primitives.canonicalize import canonicalize_jaxpr
+from jaxmx.primitives.carried_stacks import carry_updated_stacks
 from jaxmx.primitives.fused import fused_p, unfuse
 from jaxmx.targets import Target
 
@@ -46,8 +47,10 @@ class Program:
     @classmethod
     def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
         closed = canonicalize_jaxpr(lift_closures(closed))
+        closed = carry_updated_stacks(closed, through_remat=True)
         closed = jaxprs.substitute(closed, scaled_dot.choose_rule)
         closed = jaxprs.substitute(closed, windows.choose_rule)
+        closed = chosen.fuse_all(closed)
         captured = {
             place: const if isinstance(const, jax.Array) else jnp.array(const)
             for place, const in enumerate(closed.consts)

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxmx.errors import DeviceError, JaxmxValueError
-from jaxmx.lowering import calls, portable
+from jaxmx.lowering import calls, chosen, portable
 from jaxmx.lowering.xla import decoding_loop, ffi
 from jaxmx.primitives.dot_general import dot_general_p, split_operands
 from jaxmx.primitives.fused import fused_p, run_body
@@ -72,6 +72,8 @@ def _lower(primitive: Primitive, context: Any, *operands: Any, **params: Any) ->
         or why_not_worth_a_kernel(primitive, context.avals_in, **params)
         or why_no_kernels()
     )
+    if chosen.takes_several(primitive, context.avals_in, **params):
+        return portable.lowering_rule(chosen.dot, False)(context, *operands, **params)
     # A body's own operations know how to be sharded.
     if primitive is fused_p and (is_portable or sharing != "alone"):
         return mlir.lower_fun(run_body)(context, *operands, **params)

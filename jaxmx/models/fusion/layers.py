@@ -90,6 +90,8 @@ def _as_dot(graph: Graph, node: Node) -> _Dot:
     a, b = split_operands(node.inputs, lhs)
     if lhs.batch or lhs.stacked or lhs.across or rhs.across or not lhs.contracted:
         raise Mismatch("it is no plain product with weights")
+    if rhs.stacked and b[-1].aval.ndim:
+        raise Mismatch("it is by several experts, which have a kernel of their own")
     if not all(reading.has_plain_shape(x.aval) for x in (*node.inputs, *node.outputs)):
         raise Mismatch("its sizes are symbolic, empty or sharded")
     x, rounding, quantizing = _unquantized(graph, a, lhs) if lhs.format else (a[0], (), [])

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmx import jaxprs
 from jaxmx.jax_private.versions import scan_counts
-from jaxmx.models.interpreter import in_place
+from jaxmx.models.interpreter import in_place, picking
 from jaxmx.models.interpreter.contraction import as_numbers
 from jaxmx.models.interpreter.evaluation import Interpreter, rule_for
 from jaxmx.models.interpreter.flow import PLAIN_CALLS, body_of, open_jaxpr
@@ -39,7 +39,7 @@ def _jit(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: list[
 
     params = equation.params
     inputs = constrained(inputs, params["in_shardings"])
-    if in_place.is_noted(inputs):
+    if in_place.is_noted(inputs) or picking.may_return_layers(equation, inputs):
         with jax.named_scope(params["name"]):
             results = run(params["jaxpr"], inputs, sources)
     else:

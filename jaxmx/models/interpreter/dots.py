@@ -79,15 +79,23 @@ def _ragged(run: Interpreter, equation: JaxprEqn, inputs: list[Any], sources: li
     if is_packed(experts) and experts.axis not in rhs.contracted:
         experts = run.decode(experts, "the matmul does not contract its block axis")
     order = (*numbers.rhs_group_dimensions, *rhs.contracted)
-    experts = experts.transpose([*order, 3 - sum(order)])
-    tiles = ragged.tile(sizes, len(x))
-    if is_packed(experts):
-        experts = views.take_first_axis(experts, tiles.groups)
-    else:
-        experts = jnp.take(experts, tiles.groups, axis=0, mode="clip")
-    batched = (Side((2,), (0,)), Side((1,), (0,)))
-    tiled = _multiply(run, equation, [tiles.gather(x), experts], batched, sources)
-    return [_as_result(tiles.scatter(tiled), equation)]
+
+    def in_tiles() -> jax.Array:
+        matrices, tiles = experts.transpose([*order, 3 - sum(order)]), ragged.tile(sizes, len(x))
+        if is_packed(matrices):
+            matrices = views.take_first_axis(matrices, tiles.groups)
+        else:
+            matrices = jnp.take(matrices, tiles.groups, axis=0, mode="clip")
+        batched = (Side((2,), (0,)), Side((1,), (0,)))
+        return tiles.scatter(
+            _multiply(run, equation, [tiles.gather(x), matrices], batched, sources)
+        )
+
+    if run.dot is not packed_dot or order[0] != 0:
+        return [_as_result(in_tiles(), equation)]
+    chosen = run.policy.choose([x, experts], sources[:2]) if run.policy else None
+    y = ragged.fused(_as_real(x), experts, order[1], sizes, chosen and chosen[0], in_tiles)
+    return [_as_result(y, equation)]
 
 
 def _is_read_across(run: Interpreter, operands: Sequence[Any], sides: Sides) -> bool:

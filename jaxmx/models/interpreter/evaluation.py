@@ -11,7 +11,7 @@ from jax.extend import core, source_info_util
 
 from jaxmx import jaxprs
 from jaxmx.lowering.windows import POOLS
-from jaxmx.models.interpreter import in_place, views
+from jaxmx.models.interpreter import in_place, picking, views
 from jaxmx.models.interpreter.contraction import Dot, Sides, packed_dot
 from jaxmx.models.interpreter.flow import open_jaxpr
 from jaxmx.models.interpreter.packed import is_packed
@@ -43,6 +43,9 @@ class Policy(Protocol):
         self, operands: Sequence[Any], sources: Sequence[Source]
     ) -> tuple[str | None, str]:
         """The format and the scale rule for a convolution's input. None stands for bf16."""
+
+    def choose(self, operands: Sequence[Any], sources: Sequence[Source]) -> Any:
+        """The quantizers that `multiply` would use, the operands' first; or None."""
 
 
 Rule = Callable[["Interpreter", core.JaxprEqn, list[Any], list[Source]], Sequence[Any]]
@@ -123,6 +126,8 @@ class Interpreter:
             results = bind(equation, operands)
             if len(operands) == len(results) == 1:
                 in_place.note_view(equation, *operands, *results)
+            if name in picking.PRIMITIVES and sources[0].is_weight:
+                picking.note(equation, operands, results[0])
             return results
         view = views.RULES[name](equation, *operands) if name in views.RULES else None
         if view is None:
@@ -135,6 +140,8 @@ class Interpreter:
         if equation.primitive.multiple_results:
             return view
         in_place.note_view(equation, operands[0], view)
+        if name in picking.PRIMITIVES:
+            picking.note(equation, operands, view)
         return [view]
 
 

@@ -5,6 +5,7 @@ interpreter notes which tracers are only such views, and a matmul then takes wha
 of. A note lasts as long as its tracer, and a missing note costs only the copy.
 """
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from jaxmx.primitives.dot_general import Side
 
 
 class _Layer(NamedTuple):
+    """One layer or several, with the stack and the index that `Side` describes."""
+
     stack: jax.Array
     number: jax.Array
 
@@ -105,8 +108,12 @@ def stacks_of(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     notes = [note for x in arrays if isinstance(note := _notes.get(id(x)), _Layer)]
     if len(notes) < len(arrays) or any(note.number is not notes[0].number for note in notes):
         return []
+    number, rows = notes[0].number, arrays[-1].shape
+    lead = next((i for i in range(len(rows) + 1) if math.prod(rows[:i]) == number.size), None)
+    if lead is None:  # a reshape has merged the layers with their rows
+        return []
     stacks = (
-        lax.reshape(note.stack, (note.stack.shape[0], *x.shape))
+        lax.reshape(note.stack, (*note.stack.shape[: 1 + bool(number.ndim)], *x.shape[lead:]))
         for note, x in zip(notes, arrays, strict=True)
     )
-    return [*stacks, notes[0].number]
+    return [*stacks, number]

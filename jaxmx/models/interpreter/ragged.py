@@ -1,9 +1,60 @@
-"""`ragged_dot` as one batched dot over tiles of rows, each of which belongs to one group."""
+"""`ragged_dot`: a fusion on the CPU, and elsewhere a batched dot over tiles of one group each."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jaxmx.kernels import problems
+from jaxmx.models.interpreter import in_place
+from jaxmx.models.interpreter.packed import is_packed
+from jaxmx.primitives.dot_general import as_operand
+from jaxmx.primitives.fused import fuse
+
+
+def fused(
+    x: jax.Array,
+    experts: Any,
+    contracted: int,
+    sizes: jax.Array,
+    quantizers: Sequence[Any] | None,
+    in_tiles: Callable[[], jax.Array],
+) -> jax.Array:
+    """What `in_tiles` gives, by a kernel that reads each expert where it lies, if one can."""
+    for_x, for_experts = (q.format for q in quantizers) if quantizers else (None, None)
+    if is_packed(experts):
+        is_readable = not experts.merged
+    else:
+        is_readable = experts.dtype in (jnp.float32, jnp.bfloat16) and not (for_x or for_experts)
+    leaves = jax.tree.leaves(experts)
+    if not (is_readable and all(map(_is_plain, (x, sizes, *leaves)))):
+        return in_tiles()
+
+    (rows, k), count, n = x.shape, len(sizes), experts.shape[3 - contracted]
+    a = quantizers[0](x, 1) if quantizers and for_x else as_operand(x, "x")
+    stacks, first = leaves, jnp.int32(0)
+    if (found := in_place.stacks_of(leaves)) and not found[-1].ndim:
+        stacks, first = found[:-1], found[-1] * count
+    layers = count * (stacks[0].size // leaves[0].size)
+    if is_packed(experts):
+        b = problems.Operand(experts.tensor.format, False, layers)
+    else:
+        b = problems.Operand(_kind(experts), contracted == 1, layers)
+    product = problems.Matmul(1, rows, n, k, problems.Operand(for_x or _kind(a)), b)
+    problem = problems.Experts(product, count, None)
+    arrays = [*jax.tree.leaves(a), *stacks, sizes.astype(jnp.int32), first]
+    named = dict(zip(problem.operands, arrays, strict=True))
+    what = f"ragged_dot of {rows} rows by {count} {b.kind} experts"
+    return fuse(what, problem, named, rows * n * k, lambda: [in_tiles()])[0]
+
+
+def _is_plain(x: jax.Array) -> bool:
+    return all(isinstance(size, int) for size in x.shape) and not any(jax.typeof(x).sharding.spec)
+
+
+def _kind(dense: jax.Array) -> str:
+    return "bf16" if dense.dtype == jnp.bfloat16 else "f32"
 
 
 class Tiles(NamedTuple):

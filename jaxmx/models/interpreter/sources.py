@@ -93,7 +93,11 @@ def _union(a: Source, b: Source) -> Source:
 def factors(equation: JaxprEqn, operands: Sequence[Source]) -> list[Source]:
     """The sources of the two sides of one of the `PRODUCTS`."""
     if equation.primitive.name == "mx_dot_general":
-        return list(map(join, split_operands(operands, equation.params["lhs"])))
+        sides = equation.params["lhs"], equation.params["rhs"]
+        return [
+            join(x[: s.leaves])
+            for x, s in zip(split_operands(operands, sides[0]), sides, strict=True)
+        ]
     return list(operands[:2])
 
 

@@ -23,7 +23,7 @@ class Policy:
     def multiply(
         self, operands: Sequence[Any], sides: Sides, sources: Sequence[Source]
     ) -> jax.Array | None:
-        chosen = self._choose(operands, sources)
+        chosen = self.choose(operands, sources)
         if not chosen or not sides[0].contracted:
             return None
         # Blocks follow those of a packed operand, or else the weight's last contracted axis.
@@ -33,10 +33,10 @@ class Policy:
         return quantized_dot(Plan(sides, *chosen, pair), operands)
 
     def for_input(self, operands: Sequence[Any], sources: Sequence[Source]) -> Quantizer:
-        chosen = self._choose(operands, sources)
+        chosen = self.choose(operands, sources)
         return chosen[0][0] if chosen else self.activations._replace(format=None)
 
-    def _choose(
+    def choose(
         self, operands: Sequence[Any], sources: Sequence[Source]
     ) -> tuple[tuple[Quantizer, ...], Quantizer] | None:
         """The quantizers of a dot's operands and of its gradient, or None for a plain dot."""
