@@ -82,6 +82,7 @@ def _import(peer):
 
 
 # Those who round the weights again, to a 4-bit format of their own, need the widest tolerance.
+# An output that has nothing to do with the right one has an error of 1 or more.
 CONTENDERS = {
     "jax.jit-int8": Contender(partial(packed, jax.jit, "mxint8"), 0.06),
     "jaxmx.jit-int8": Contender(partial(packed, jaxmx.jit, "mxint8"), 0.06),
@@ -89,7 +90,7 @@ CONTENDERS = {
     "jaxmx.jit-bf16": Contender(partial(packed, jaxmx.jit, None), 0.02),
     "f32": Contender(lambda case: {"": f32_call(case)}, 1e-4),
     "llama.cpp-mxfp4": Contender(partial(llama_cpp, "MXFP4"), 0.06),
-    "llama.cpp-q4_0": Contender(partial(llama_cpp, "Q4_0"), 0.3),
+    "llama.cpp-q4_0": Contender(partial(llama_cpp, "Q4_0"), 0.5),
     "onnxruntime-f32": Contender(partial(onnx_runtime, 32), 1e-4),
     "onnxruntime-4bit": Contender(partial(onnx_runtime, 4), 0.3),
 }

@@ -16,7 +16,8 @@ FUSED = "com.microsoft"
 INT8_COMPUTE = 4  # MatMulNBits' `accuracy_level`
 BLOCK = 32
 
-matmul_nbits_quantizer.logger.setLevel(logging.WARNING)
+# Importing the quantizer makes every library talkative.
+logging.getLogger().setLevel(logging.WARNING)
 
 
 class Graph:
