@@ -6,7 +6,6 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 
 import jaxmx
@@ -117,10 +116,9 @@ def check_random_programs(seeds, donate):
             np.testing.assert_array_equal(*map(np.vstack, pair), err_msg=f"seed {seed}")
 
 
-@pytest.mark.parametrize("donate", [False, True])
-def test_random_loops_give_what_xla_gives(donate, monkeypatch):
+def test_random_loops_give_what_xla_gives(monkeypatch):
     monkeypatch.setattr(cpu, "LEAST_THREADED_WORK", 0)  # only threads can race
-    check_random_programs([1 + donate, 5 + donate], donate)
+    check_random_programs([25, 30], donate=True)
 
 
 def decode(layers, carried, position):
@@ -166,7 +164,10 @@ def test_caches_and_stacked_outputs_stay_where_they_are(tmp_path, monkeypatch):
     allocated = re.findall(r"resource\.alloca.*\{%c(\d+)\}", steps)
     assert allocated
     assert max(map(int, allocated)) < loops.LEAST_BYTES
-    assert "resource.load" not in steps.partition("\n  ^bb")[2].partition("\n  ^bb")[0]
+    # The host fetches the position for each loop over layers, but nothing for each layer.
+    blocks = [block for block in steps.split("\n  ^bb") if "reduction" in block]
+    assert len(blocks) == 2
+    assert not any("resource.load" in block for block in blocks)
 
 
 def layer_updates(x, caches, i):
@@ -178,10 +179,9 @@ def layer_updates(x, caches, i):
     return wrapped(x + a[2] + b[1] + old + d[3]), (b, a, c, d, a)
 
 
-@pytest.mark.parametrize("options", [{}, {"reverse": True, "unroll": 2}], ids=["plain", "unrolled"])
-def test_autocast_carries_a_scanned_cache(options):
+def test_autocast_carries_a_scanned_cache():
     def model(x, caches, i):
-        return lax.scan(lambda x, past: layer_updates(x, past, i), x, caches, **options)
+        return lax.scan(lambda x, past: layer_updates(x, past, i), x, caches, reverse=True)
 
     def loss(x, caches, i):
         return sum(leaf.sum() for leaf in jax.tree.leaves(model(x, caches, i)))

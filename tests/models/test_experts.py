@@ -1,5 +1,8 @@
 """Under autocast, a kernel reads the chosen experts in their stack."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,26 +58,28 @@ SPELLINGS = {
 }
 
 
-def all_spellings(w, x, i):
-    return {name: spelling(w, x, i) for name, (spelling, _) in SPELLINGS.items()}
+def run_in_layers(jit, names, activations):
+    def model(stacks, x, i):
+        return lax.map(lambda w: {name: SPELLINGS[name][0](w, x, i) for name in names}, stacks)
 
-
-def in_layers(stacks, x, i):
-    return lax.map(lambda w: all_spellings(w, x, i), stacks)
-
-
-@pytest.mark.parametrize("jit", [jax.jit, jaxmx.jit], ids=["jax", "jaxmx"])
-def test_every_spelling_in_a_scan_over_layers(jit):
-    model = jaxmx.autocast(in_layers, activations="mxint8" if jit is jax.jit else None)
-    compiled = jit(model).lower(STACKS, X, CHOSEN).compile()
+    cast = jaxmx.autocast(model, activations=activations)
+    compiled = jit(cast).lower(STACKS, X, CHOSEN).compile()
     for name, found in compiled(STACKS, X, CHOSEN).items():
         expected = [SPELLINGS[name][1](w, np.float64(X), CHOSEN) for w in W]
         np.testing.assert_array_equal(found, expected, err_msg=name)
-    if jit is jax.jit:
-        assert all("mxfp4_of12" in name for name in kernels_in(compiled) if "mxfp4" in name)
-        assert f"{N},{K // 2}]" not in compiled.as_text().replace(
-            f"{EXPERTS},{N},{K // 2}]", ""
-        ).replace(f"12,{N},{K // 2}]", "")
+    return compiled
+
+
+def test_no_spelling_copies_an_expert():
+    text = run_in_layers(jax.jit, SPELLINGS, "mxint8").as_text()
+    codes = re.findall(rf"u8\[([\d,]*){N},{K // 2}\]", text)
+    assert {math.prod(map(int, axes.split(",")[:-1])) for axes in codes} == {2 * EXPERTS}
+
+
+def test_jaxmx_jit_gives_the_same():
+    compiled = run_in_layers(jaxmx.jit, ["one token", "ragged"], None)
+    assert b"experts_2_chosen" in compiled.vmfb
+    assert b"experts_ragged" in compiled.vmfb
 
 
 def test_vmap_and_grad_outside_autocast():

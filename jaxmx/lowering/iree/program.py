@@ -22,6 +22,9 @@ from jaxmx.primitives.carried_stacks import carry_updated_stacks
 from jaxmx.primitives.fused import fused_p, unfuse
 from jaxmx.targets import Target
 
+# Each step of a loop wakes the threads again, which takes as long as this much work.
+_STEP_WORK = 250_000
+
 
 def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -80,8 +83,8 @@ class Program:
 
     @property
     def work(self) -> float:
-        """Roughly how many elements a call touches."""
-        return sum(map(_work, self.jaxpr.eqns))
+        """Roughly how many elements a call touches, less what its loops' steps cost threads."""
+        return max(sum(map(_work, self.jaxpr.eqns)), 0)
 
     def for_target(self, target: Target | None) -> "Program":
         """With each fusion in the forms that `target` runs, or, for None, that any may."""
@@ -124,11 +127,18 @@ def _work(equation: JaxprEqn) -> float:
     if equation.primitive is fused_p:
         return sum(map(_work, equation.params["fusion"].body.eqns))
     inner = list(jaxprs_in_params(equation.params))
+    name = equation.primitive.name
     if inner:
-        repeats = 1000 if equation.primitive.name == "while" else equation.params.get("length", 1)
-        return repeats * sum(_work(e) for jaxpr in inner for e in jaxpr.eqns)
+        once = sum(_work(e) for jaxpr in inner for e in jaxpr.eqns)
+        if name == "while":  # its number of steps is a guess, so it never counts against threads
+            return 1000 * max(once - _STEP_WORK, 0)
+        return equation.params["length"] * (once - _STEP_WORK) if name == "scan" else once
     sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)]
-    if "dot" in equation.primitive.name or "conv" in equation.primitive.name.split("_"):
+    if name == "dynamic_slice":
+        return sizes[-1]
+    if name == "dynamic_update_slice":
+        return sizes[1]
+    if "dot" in name or "conv" in name.split("_"):
         # For a plain matmul, the root of the three sizes' product counts its multiplications.
         return sum(sizes) + math.sqrt(math.prod(sorted(sizes)[-3:])) / 8
     return max(sizes, default=0)

@@ -26,16 +26,17 @@ _MOST_DEPTH = 16
 
 def compute_indices_on_host(module: Any) -> None:
     for loop in find(module, "stablehlo.while"):
-        host = _Host(loop)
+        host, changes = _Host(loop), []
         for operation in list(host.body.operations):
             first = _FIRST_INDEX.get(operation.name, len(operation.operands))
             for place, index in list(enumerate(operation.operands))[first:]:
                 if maker(index) != "stablehlo.constant" and host.knows(index, _MOST_DEPTH):
                     with ir.InsertionPoint(operation), operation.location:
-                        scalar = host.compute(index)
-                        operation.operands[place] = create(
-                            "tensor.from_elements", index.type, scalar
-                        )
+                        new = create("tensor.from_elements", index.type, host.compute(index))
+                    changes.append((operation, place, new))
+        # Only now, since one slice can give the start of another.
+        for operation, place, new in changes:
+            operation.operands[place] = new
 
 
 class _Host:
