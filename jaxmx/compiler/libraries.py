@@ -20,6 +20,8 @@ _FLAGS = (
     "--iree-llvmcpu-link-static",
     "--iree-llvmcpu-debug-symbols=false",
     "--mlir-print-op-on-diagnostic=false",
+    # Checking the IR after every pass is a quarter of the time. The parser still checks it once.
+    "--verify=false",
 )
 
 

@@ -92,6 +92,7 @@ class Schedule:
         self.operands = {key: Array(key, tensor) for key, tensor in operands.items()}
         self.steps: list[Launch | Transpose] = []
         self.results: list[Array] = []
+        self.overwritten: dict[Array, Array] = {}  # by result, the operand whose memory it takes
         self._arrays_made = 0
 
     def matrix(self, name: str) -> Parts[Array]:

@@ -20,6 +20,7 @@ _KINDS: list[type[Problem]] = [
     problems.Pool,
     problems.Quantize,
     problems.Rows,
+    problems.Update,
 ]
 TARGETS = {kind.target: kind for kind in _KINDS}
 

@@ -18,6 +18,7 @@ from jaxmx.kernels import cpu, cuda
 from jaxmx.kernels.launch import Launch
 from jaxmx.kernels.problems import Problem
 from jaxmx.lowering import calls, chosen
+from jaxmx.lowering.iree.adapter import has_own_way
 from jaxmx.lowering.iree.dot_operands import read_as_stored
 from jaxmx.lowering.xla import rules
 from jaxmx.primitives.dequantize import dequantize_p
@@ -184,14 +185,14 @@ def _under_jax_jit(equation: JaxprEqn, devices: _Devices, obstacle: str | None) 
         return "its parts, each on its own, since XLA may shard them"
     if devices.are_several:
         return "a kernel on each device's share, unless that is too small to gain"
-    return _kernels(equation, get_target("cpu"))
+    return _kernels(equation, get_target("cpu"), is_for_iree=False)
 
 
 def _is_symbolic(avals: Sequence[Any]) -> bool:
     return not all(isinstance(size, int) for aval in avals for size in aval.shape)
 
 
-def _kernels(equation: JaxprEqn, target: Target) -> str:
+def _kernels(equation: JaxprEqn, target: Target, *, is_for_iree: bool = True) -> str:
     avals: list[Any] = [x.aval for x in equation.invars]
     if _is_symbolic(avals):
         return "a kernel, chosen once its sizes are known"
@@ -199,6 +200,8 @@ def _kernels(equation: JaxprEqn, target: Target) -> str:
         return "portable StableHLO: an operand is empty"
     if equation.primitive is fused_p and target.is_cuda:
         return "its parts, each on its own, since CUDA has no fused kernels"
+    if is_for_iree and has_own_way(equation):
+        return "IREE's own"
     problems: list[Problem] = []
 
     def note(problem: Problem, operands: Any) -> list[jax.Array]:

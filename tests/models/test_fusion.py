@@ -224,3 +224,58 @@ def test_what_is_used_elsewhere_stays_and_matmuls_in_a_cycle_stay_apart():
     results = jaxmx.jit(jaxmx.autocast(model))(params, x)
     for result, expected in zip(results, model(params, x), strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+def by_halves(xp, x, cos, sin):
+    first, second = xp.split(x, 2, -1)
+    return xp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def by_rotating_half(xp, x, cos, sin):
+    first, second = xp.split(x, 2, -1)
+    return x * xp.tile(cos, 2) + xp.concatenate([-second, first], -1) * xp.tile(sin, 2)
+
+
+def by_neighbours(xp, x, cos, sin):
+    even, odd = x[..., ::2], x[..., 1::2]
+    return xp.stack([even * cos - odd * sin, odd * cos + even * sin], -1).reshape(x.shape)
+
+
+def by_reversing(xp, x, cos, sin):
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos[..., None, :] + halves[..., ::-1, :] * sin[..., None, :]).reshape(x.shape)
+
+
+def test_rotary_embeddings():
+    cases = [(by_halves, 64), (by_rotating_half, 80), (by_neighbours, 48), (by_reversing, 38)]
+    calls = [
+        (
+            jaxmx.autocast(lambda *args, rotate=rotate: rotate(jnp, *args)),
+            (integers(0, 5, 3, size), integers(1, 5, 1, size // 2), integers(2, 5, 1, size // 2)),
+        )
+        for rotate, size in cases
+    ]
+    for (rotate, _), (fn, args), result in zip(cases, calls, run_together(calls), strict=True):
+        assert kinds(fn, *args) == ["Rows"], rotate.__name__
+        np.testing.assert_array_equal(result, rotate(np, *args))
+
+
+WRITES = {
+    "a slice": lambda cache, rows, at: lax.dynamic_update_slice(cache, rows, (0, at[0], 0)),
+    "positions": lambda cache, rows, at: cache.at[:, at].set(rows),
+    "clipped": lambda cache, rows, at: cache.at[:, at, 3:9].set(rows[..., :6], mode="clip"),
+    "one for each sequence": lambda cache, rows, at: jax.vmap(
+        lambda *each: lax.dynamic_update_slice_in_dim(*each, axis=0)
+    )(cache, rows, at[:2]),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_bf16_cache_is_written_in_place_under_jax_jit(write):
+    cache, rows = (normal(i, 2, size, 40).astype(jnp.bfloat16) for i, size in enumerate((900, 3)))
+    assert kinds(jaxmx.autocast(WRITES[write]), cache, rows, np.int32([0, 1, 2])) == ["Update"]
+    fused, plain = jax.jit(jaxmx.autocast(WRITES[write])), jax.jit(WRITES[write])
+    kept = jnp.array(cache)
+    for at in map(np.int32, ([5, 700, 6], [899, -2, 900], [-1000, 3, 2**31 - 1])):
+        np.testing.assert_array_equal(fused(kept, rows, at), plain(cache, rows, at))
+    np.testing.assert_array_equal(kept, cache)

@@ -13,6 +13,7 @@ from jaxmx.kernels.cpu import (
     pool,
     rows,
     strategies,
+    updates,
 )
 from jaxmx.kernels.cpu.isa import InstructionSet, instruction_set
 from jaxmx.kernels.launch import Array, Schedule
@@ -28,6 +29,7 @@ _SOLVERS: dict[type, Callable[[Schedule, Any, InstructionSet], list[Array]]] = {
     problems.Pool: pool.solve,
     problems.Quantize: conversions.quantize,
     problems.Rows: rows.solve,
+    problems.Update: updates.solve,
 }
 
 

@@ -70,6 +70,8 @@ class Arrays:
         is_one_run = not others or (is_aligned and size % lanes == 0)
         if is_one_run and (stride in (0, 1) or view.array is None):
             return self._read_run(view, self.position(view, [*outer, column]), stride, lanes, mask)
+        if is_aligned and view.shape[-1] % lanes == 0 and (offsets := _pattern(view, lanes)):
+            return self._read_pattern(view, self.position(view, [*outer, column]), offsets)
         # Pieces that stay within a run. Those past the row's end repeat its last.
         piece = math.gcd(size, lanes) if is_aligned and stride in (0, 1) else 1
         last = view.shape[-1] - piece
@@ -85,6 +87,13 @@ class Arrays:
         )
         for offset in range(0, view.shape[-1], line_elements(buffer)):
             prefetch(buffer, start + offset)
+
+    def _read_pattern(self, view: View, position: Value, offsets: list[int]) -> Value:
+        if view.array is None:
+            return constant(offsets, "i32") + position.to("i32")
+        low, high = min(offsets), max(offsets)
+        span = self._read_run(view, position + low, 1, high - low + 1, None)
+        return span.shuffle(offset - low for offset in offsets)
 
     def _read_run(
         self, view: View, position: Value, stride: int, lanes: int, mask: Value | None
@@ -124,6 +133,17 @@ class Arrays:
             return values[number]
 
         return [value(number % len(formula)) for number in wanted]
+
+
+def _pattern(view: View, lanes: int) -> list[int] | None:
+    """How far each lane's element is from the first's, if that is always the same, and not far."""
+    pieces = view.transpose([-1]).reshape((view.shape[-1] // lanes, lanes))
+    if pieces is None:
+        return None
+    offsets = [0]
+    for size, stride in pieces.axes[1]:
+        offsets = [offset + step * stride for offset in offsets for step in range(size)]
+    return offsets if max(offsets) - min(offsets) < 4 * lanes else None
 
 
 def _distance(axis: Axis, place: Value) -> Value:

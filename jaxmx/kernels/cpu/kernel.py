@@ -74,6 +74,13 @@ class Kernel:
         self.outputs.append(_bind(array.whole))
         return self._layer(array, self.outputs[-1].memref)
 
+    def overwrite(self, array: Array) -> Buffer:
+        """As `output`, for a result that starts as `array`, and takes its memory."""
+        self.read(array)
+        buffer = self.output(array.tensor)
+        self._schedule.overwritten[self.results[-1]] = array
+        return buffer
+
     def workgroup(self, axis: int, count: int) -> Value:
         """Run `count` workgroups along a grid axis, and return this one's number."""
         self.grid[axis] = count

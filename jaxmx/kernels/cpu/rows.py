@@ -1,6 +1,7 @@
 """A formula over rows: a pass along a row for each round of its reductions, then the result."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxmx.formats import Format
@@ -12,7 +13,7 @@ from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, launch
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems.common import Tensor, packed_tensors
-from jaxmx.kernels.problems.formulas import REDUCTIONS, Formula
+from jaxmx.kernels.problems.formulas import REDUCTIONS, Formula, views_of
 from jaxmx.kernels.problems.layers import Rows
 
 _STARTS = {"row_sum": 0.0, "row_max": float("-inf")}
@@ -32,6 +33,8 @@ def write(
 ) -> Array:
     length = result.shape[1]
     lanes = min(2 * isa.lanes, 1 << (length - 1).bit_length())
+    if any(len(view.axes[-1]) > 1 for view in views_of(formula)) and length % 4 == 0:
+        lanes = math.gcd(lanes, length)  # so that every vector has the same pattern
     with launch(schedule, "rows") as kernel:
         y = kernel.output(result)
         for place, values in _pieces(kernel, isa, formula, arrays, result.shape, lanes):

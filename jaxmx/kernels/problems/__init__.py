@@ -13,6 +13,7 @@ from jaxmx.kernels.problems.layers import Layer as Layer
 from jaxmx.kernels.problems.layers import Rows as Rows
 from jaxmx.kernels.problems.matmul import Matmul as Matmul
 from jaxmx.kernels.problems.matmul import Operand as Operand
+from jaxmx.kernels.problems.updates import Update as Update
 from jaxmx.kernels.problems.windows import Axis as Axis
 from jaxmx.kernels.problems.windows import Convolution as Convolution
 from jaxmx.kernels.problems.windows import Pool as Pool

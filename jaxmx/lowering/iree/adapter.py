@@ -16,9 +16,9 @@ from jaxmx import jaxprs
 from jaxmx.compiler import executables
 from jaxmx.kernels import stored_calls
 from jaxmx.kernels.launch import Array, Launch, Schedule, Transpose
-from jaxmx.kernels.problems import Problem
+from jaxmx.kernels.problems import Problem, Update
 from jaxmx.lowering import calls, portable
-from jaxmx.primitives.fused import Fusion, fused_p, unfuse
+from jaxmx.primitives.fused import Fusion, fused_p, run_body, unfuse
 from jaxmx.targets import Target
 
 # Takes a fusion's results and then its body's, and gives those that suit the target.
@@ -48,6 +48,24 @@ def _signless(x: jax.Array, dtype: Any) -> jax.Array:
     return x.astype(dtype) if x.dtype == bool else lax.bitcast_convert_type(x, dtype)
 
 
+def has_own_way(equation: JaxprEqn) -> bool:
+    """IREE updates an array in place by itself, in any type."""
+    return equation.primitive is fused_p and isinstance(equation.params["fusion"].problem, Update)
+
+
+def with_own_ways(closed: Any) -> Any:
+    def expanded(equation: JaxprEqn) -> list[JaxprEqn]:
+        if not has_own_way(equation):
+            return [equation]
+        body = functools.partial(run_body, **equation.params)
+        return jaxprs.inline(body, equation.invars, like=equation)
+
+    def expand(jaxpr: Any) -> Any:
+        return jaxprs.with_equations(jaxpr, [x for each in jaxpr.eqns for x in expanded(each)])
+
+    return jaxprs.map_jaxprs(closed, expand)
+
+
 def in_both_forms(closed: Any) -> Any:
     """For a program that any target may compile: each fusion beside its body, to choose from."""
     return jaxprs.substitute(closed, lambda e: _either if e.primitive is fused_p else None)
@@ -67,6 +85,7 @@ _RULES = {
 
 def as_function(schedule: Schedule, target: Target) -> str:
     """The MLIR of `func.func private @<schedule.name>`, and of the executables that it runs."""
+    assert not schedule.overwritten
     wrap = executables.cuda_dispatch if target.is_cuda else executables.cpu_dispatch
     arguments = ", ".join(f"%{x.name}: {x.tensor}" for x in schedule.operands.values())
     results = schedule.results

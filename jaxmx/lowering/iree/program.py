@@ -49,7 +49,7 @@ class Program:
 
     @classmethod
     def from_jaxpr(cls, closed: ClosedJaxpr, donated: Sequence[int] = ()) -> "Program":
-        closed = canonicalize_jaxpr(lift_closures(closed))
+        closed = canonicalize_jaxpr(lift_closures(adapter.with_own_ways(closed)))
         closed = carry_updated_stacks(closed, through_remat=True)
         closed = jaxprs.substitute(closed, scaled_dot.choose_rule)
         closed = jaxprs.substitute(closed, windows.choose_rule)

@@ -28,7 +28,12 @@ def solve(problem: Problem, operands: Mapping[str, jax.Array]) -> list[jax.Array
         loading.expect(step)
         tensors = [array.tensor for array in step.results]
         types = [jax.ShapeDtypeStruct(x.shape, _DTYPES[x.element]) for x in tensors]
-        call = jax.ffi.ffi_call(schedules.TARGET_NAME, types)
+        aliases = {
+            step.arguments.index(schedule.overwritten[result]): place
+            for place, result in enumerate(step.results)
+            if result in schedule.overwritten
+        }
+        call = jax.ffi.ffi_call(schedules.TARGET_NAME, types, input_output_aliases=aliases)
         results = call(*map(arrays.get, step.arguments), kernel=step.name, problem=description)
         arrays.update(zip(step.results, results, strict=True))
     return [arrays[result] for result in schedule.results]

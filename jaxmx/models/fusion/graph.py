@@ -103,6 +103,13 @@ class Graph:
     def grow_back(self, nodes: Iterable[Node], atoms: Iterable[Any], admits: Admits) -> set[Node]:
         """`nodes`, and whatever leads to `atoms` for their sake alone."""
         region, waiting = set(nodes), list[tuple[int, Node]]()
+        opened = {node.owner for node in region}
+
+        def admits_call(node: Node) -> bool:
+            """A call cannot be taken in part."""
+            size = _size(node)
+            return all(admits(x) for x in self.by_owner[node.owner] if _size(x) >= size)
+
         while len(region) < LARGEST_REGION:
             for found in filter(None, map(self.producer, atoms)):
                 if found not in region and (-found.place, found) not in waiting:
@@ -112,7 +119,9 @@ class Graph:
             _, node = heapq.heappop(waiting)
             is_private = all(user in region for x in node.outputs for user in self.users[x])
             is_taken = is_private and node not in self.claimed and admits(node)
-            region |= {node} if is_taken else set()
+            if is_taken := is_taken and (node.owner in opened or admits_call(node)):
+                region.add(node)
+                opened.add(node.owner)
             atoms = node.inputs if is_taken else ()
         return region
 
@@ -122,6 +131,11 @@ class Graph:
         made = {x for equation in equations for x in equation.outvars}
         read = variables(x for equation in equations for x in equation.invars)
         return equations, [x for x in dict.fromkeys(read) if x not in made]
+
+
+def _size(node: Node) -> int:
+    sizes = (getattr(y.aval, "size", 0) for y in node.outputs)
+    return max((size for size in sizes if isinstance(size, int)), default=0)
 
 
 def _nodes(

@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from jaxmx.kernels.cpu.formulas import OPERATIONS
 from jaxmx.kernels.problems.views import View
 from jaxmx.models.fusion.graph import Graph, Node, is_outer
-from jaxmx.models.fusion.terms import Mismatch, Term, apply, constant
+from jaxmx.models.fusion.terms import Mismatch, Term, apply, constant, required
 
 # For each dtype that a formula takes: how it is stored, and how it is computed.
 ELEMENTS = {
@@ -93,6 +93,15 @@ def is_elementwise(node: Node) -> bool:
     return "i1" not in kinds or name in _FOR_BOOLEANS
 
 
+def joins_halves(node: Node) -> bool:
+    """Whether it puts two arrays of one shape together along the last axis."""
+    if node.name not in ("concatenate", "stack") or not all(map(is_plain, node.inputs)):
+        return False
+    axis = node.params["dimension" if node.name == "concatenate" else "axis"]
+    is_pair = len(node.inputs) == 2 and node.inputs[0].aval.shape == node.inputs[1].aval.shape
+    return is_pair and axis == node.outputs[0].aval.ndim - 1
+
+
 def is_reduction(node: Node) -> bool:
     has_floats = all(is_plain(x) and elements(x)[1] == "f32" for x in node.inputs + node.outputs)
     return node.name in _REDUCTIONS and has_floats
@@ -148,6 +157,8 @@ class Reader:
         if name == "dynamic_slice":
             term, starts = self.term(node.inputs[0]), list(map(self._start, node.inputs[1:]))
             return term.map_views(lambda view: view.dynamic_slice(starts, shape))
+        if joins_halves(node):
+            return _join(list(map(self.term, node.inputs)), shape)
         if name == "iota":
             axis = node.params["dimension"]
             view = View.whole(None, (shape[axis],)).broadcast(shape, (axis,))
@@ -207,6 +218,20 @@ def _split_start(node: Node, result: Any) -> list[int]:
     start = [0] * result.aval.ndim
     start[node.params["axis"]] = int(sum(node.params["sizes"][: node.outputs.index(result)]))
     return start
+
+
+def _join(halves: list[Term], shape: tuple[int, ...]) -> Term:
+    """Each half is repeated in the other's place too, and the position chooses between them."""
+    *outer, length = shape
+    split, rows = (*outer, 2, length // 2), range(len(outer))
+
+    def repeated(view: View) -> View | None:
+        half = view.reshape((*outer, length // 2))
+        return half and half.broadcast(split, [*rows, len(outer) + 1]).reshape(shape)
+
+    which = required(View.whole(None, (2,)).broadcast(split, [len(outer)]).reshape(shape))
+    is_second = apply("eq", Term("read", "i32", views=(which,)), constant(1, "i32"))
+    return apply("select_n", is_second, *(half.map_views(repeated) for half in halves))
 
 
 def _reduce(term: Term, node: Node) -> Term:

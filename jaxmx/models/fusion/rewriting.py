@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxmx import jaxprs
-from jaxmx.models.fusion import attention, layers, rows
+from jaxmx.models.fusion import attention, layers, rotary, rows, updates
 from jaxmx.models.fusion.graph import Graph, Node, variables
 from jaxmx.models.fusion.matches import Match
 from jaxmx.primitives.fused import Fusion, fused_p
@@ -47,7 +47,9 @@ def _fuse_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
         equations[node.owner] = jaxprs.with_reason(equations[node.owner], reason)
 
     fused = []
-    for match in itertools.chain(attention.find(graph, note), layers.find(graph), rows.find(graph)):
+    # Earlier patterns have the first choice of the steps.
+    others = (pattern.find(graph) for pattern in (updates, rotary, layers, rows))
+    for match in itertools.chain(attention.find(graph, note), *others):
         graph.claimed.update(match.nodes)
         graph.keep(match.operands)
         fused.append(_as_equation(graph, match, jaxpr))

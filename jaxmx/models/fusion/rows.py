@@ -1,7 +1,8 @@
 """Norms and softmaxes: elementwise steps around reductions along the last axes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from jaxmx.kernels.problems import Rows
 from jaxmx.models.fusion.graph import Admits, Graph, Node
@@ -13,7 +14,7 @@ from jaxmx.models.fusion.matches import (
     result_tensor,
 )
 from jaxmx.models.fusion.reading import Reader, is_elementwise, is_reduction
-from jaxmx.models.fusion.terms import Mismatch
+from jaxmx.models.fusion.terms import Mismatch, Term
 
 # Shorter rows leave most of a register empty.
 SHORTEST_ROW = 16
@@ -46,11 +47,13 @@ def _match(graph: Graph, reduction: Node, rows: int, length: int) -> Match | Non
             nodes = graph.grow_back(following, [x for n in following for x in n.inputs], admits)
             term = as_rows(Reader(graph, nodes).term(result), rows, length)
             if reads_along_rows(term):
-                arrays = Numbering([term])
-                formula = arrays.formula(term)
-                problem = Rows(formula, arrays.tensors, result_tensor(result, (rows, length)))
-                what = f"{len(formula)} steps on {rows} rows of {length}"
-                return Match(
-                    what, problem, arrays.variables, [result], nodes, len(formula) * rows * length
-                )
+                return as_match("norm or softmax", term, result, nodes, length)
     return None
+
+
+def as_match(kind: str, term: Term, result: Any, nodes: Collection[Node], length: int) -> Match:
+    arrays, size = Numbering([term]), result.aval.size
+    formula = arrays.formula(term)
+    problem = Rows(formula, arrays.tensors, result_tensor(result, (size // length, length)))
+    what = f"{kind} of [{size // length}, {length}]"
+    return Match(what, problem, arrays.variables, [result], nodes, len(formula) * size)
