@@ -14,7 +14,7 @@ from jaxmx.targets import thread_count
 
 FUSED = "com.microsoft"
 INT8_COMPUTE = 4  # MatMulNBits' `accuracy_level`
-BLOCK = 32
+BLOCKS = (32, 128)  # mxfp4's, and the quantizer's default
 
 # Importing the quantizer makes every library talkative.
 logging.getLogger().setLevel(logging.WARNING)
@@ -41,8 +41,8 @@ class Graph:
         self._constants.append(numpy_helper.from_array(np.asarray(array), next(self._names)))
         return self._constants[-1].name
 
-    def compile(self, output, bits=32):
-        """A call that gives `output`."""
+    def compile(self, output, block=None):
+        """A call that gives `output`. With a `block` size, the matrices are in 4 bits."""
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in self._feeds.items()
@@ -51,9 +51,9 @@ class Graph:
         graph = helper.make_graph(self._nodes, "model", inputs, outputs, self._constants)
         versions = [helper.make_opsetid("", 23), helper.make_opsetid(FUSED, 1)]
         model = helper.make_model(graph, opset_imports=versions, ir_version=11)
-        if bits == 4:
+        if block:
             quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(
-                model, block_size=BLOCK, is_symmetric=True, accuracy_level=INT8_COMPUTE
+                model, block_size=block, is_symmetric=True, accuracy_level=INT8_COMPUTE
             )
             quantizer.process()
             model = quantizer.model.model
@@ -88,7 +88,9 @@ def encoder_calls(case, bits):
         y = graph("BiasGelu", graph("MatMul", x, block["up"]["w"]), block["up"]["b"], domain=FUSED)
         y = graph("MatMul", y, block["down"]["w"])
         x = add_and_norm(x, y, block["mlp_norm"], block["down"]["b"])
-    return {"": graph.compile(x, bits)}
+    if bits == 32:
+        return {"": graph.compile(x)}
+    return {f"blocks of {block}": graph.compile(x, block) for block in BLOCKS}
 
 
 def resnet_calls(case):
