@@ -3,14 +3,15 @@
 import functools
 import math
 import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxmx.formats import FORMATS
-from jaxmx.kernels.builder import Value, constant, loop, when
+from jaxmx.kernels.builder import Value, constant, loop, minimum, when
 from jaxmx.kernels.cpu.convolution.forms import Form
 from jaxmx.kernels.cpu.decoders import GROUP
 from jaxmx.kernels.cpu.indices import coordinates, flat_index
-from jaxmx.kernels.cpu.kernel import launch
+from jaxmx.kernels.cpu.kernel import Kernel, ceil_div, launch
 from jaxmx.kernels.cpu.operands import LEAST_ELEMENTS, steps
 from jaxmx.kernels.launch import Array, Schedule
 from jaxmx.kernels.problems import Axis, Convolution, Tensor
@@ -35,8 +36,8 @@ def prepare_image(schedule: Schedule, problem: Convolution, form: Form, x: Array
     with launch(schedule, "prepare") as kernel:
         values, convert = kernel.read(x), form.converter(kernel)
         image = kernel.output(Tensor((*shape, words), "i32"))
-        for pixel in loop(*kernel.spread(0, math.prod(shape), LEAST_ELEMENTS // channels)):
-            source, is_inside = _source(problem, coordinates(pixel, shape))
+        for place in _each_pixel(kernel, shape, channels):
+            pixel, (source, is_inside) = flat_index(place, shape), _source(problem, place)
             with when(is_inside):
                 for group in loop(0, groups):
                     for block, length in steps(channels // groups, GROUP):
@@ -50,6 +51,17 @@ def prepare_image(schedule: Schedule, problem: Convolution, form: Form, x: Array
                 for block, length in steps(words, GROUP):
                     image.store(constant(0, "i32", length), pixel * words + block * GROUP)
     return Image(kernel.results[0], axes)
+
+
+def _each_pixel(kernel: Kernel, shape: Sequence[int], channels: int) -> Iterator[list[Value]]:
+    """Wrap a `for` body in loops over the image's coordinates, with few divisions."""
+    *outer, length = shape
+    piece = min(length, ceil_div(LEAST_ELEMENTS // 4, channels))
+    grid = (*outer, ceil_div(length, piece))
+    for number in loop(*kernel.spread(0, math.prod(grid), LEAST_ELEMENTS // (piece * channels))):
+        *row, part = coordinates(number, grid)
+        for column in loop(part * piece, minimum((part + 1) * piece, length)):
+            yield [*row, column]
 
 
 def _sampling(axis: Axis) -> int:
