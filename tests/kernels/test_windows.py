@@ -31,7 +31,7 @@ def test_each_kind_of_cpu(cpu):
 def test_under_jax_jit():
     """Each has more weights than a panel holds, and the first has several blocks of pixels."""
     cases = [
-        Convolution("mxfp4", "mxint8", FIRST, (HALVING, HALVING), 130, 40, batch=2),
+        Convolution("mxfp4", "mxint8", FIRST, (HALVING, HALVING), 130, 40, 1, 2, is_finished=True),
         Convolution("nvfp4", None, "NC0 OI0 N0C", (Axis(12, 4, 1, 0, 2, 2, 3),), 300, 64, groups=2),
     ]
     check(np.random.default_rng(1), cases, jax.jit)
@@ -41,8 +41,10 @@ def test_dense_convolutions():
     cases = [
         Convolution("f32", None, FIRST, (Axis(20, 7, 2, 3, 3),) * 2, 3, 70),
         Convolution("f32", None, LAST, (SAME, Axis(5, 3, 1, 2, -1, 1, 2)), 1, 1, groups=70),
-        Convolution("f32", None, LAST, (Axis(5, 1, 2),) * 2, 150, 64),
-        Convolution("f32", None, LAST, (Axis(5, 3, 1, 1, 1, 1, 2), SAME), 8, 3, groups=2),
+        Convolution("f32", None, LAST, (Axis(5, 1, 2),) * 2, 150, 64, is_finished=True),
+        Convolution(
+            "f32", None, LAST, (Axis(5, 3, 1, 1, 1, 1, 2), SAME), 8, 3, 2, is_finished=True
+        ),
     ]
     check(np.random.default_rng(2), cases)
 

@@ -44,25 +44,27 @@ class Convolution(NamedTuple):
     outputs: int
     groups: int = 1
     batch: int = 1
+    is_finished: bool = False  # by a scale for each channel, a residual and a ReLU
 
     def _specs(self):
         pairs = zip(self.layout.split(), ("NC", "OI", "NC"), strict=True)
         return [tuple(map(x.index, first + "012"[: len(self.axes)])) for x, first in pairs]
 
-    def apply(self, w, x):
+    def apply(self, w, x, *others):
         _, _, strides, low, high, dilation, spacing = zip(*self.axes, strict=True)
         numbers, padding = (
             lax.ConvDimensionNumbers(*self._specs()),
             list(zip(low, high, strict=True)),
         )
-        return lax.conv_general_dilated(
+        y = lax.conv_general_dilated(
             x, w, strides, padding, spacing, dilation, numbers, self.groups
         )
+        return jax.nn.relu(y * lax.rsqrt(others[0]) + others[1]) if others else y
 
-    def cast(self, w, x):
-        if self.weights == "f32":
-            return self.apply(w, x)
-        return jaxmx.autocast(self.apply, activations=self.activations)(w, x)
+    def cast(self, *operands):
+        if self.weights == "f32" and not self.is_finished:
+            return self.apply(*operands)
+        return jaxmx.autocast(self.apply, activations=self.activations)(*operands)
 
     def draw(self, rng):
         """The operands, the result, and how far from it an f32 sum may be."""
@@ -83,7 +85,13 @@ class Convolution(NamedTuple):
         y, size = (convolve(f(entered), f(values), self.axes) for f in (np.asarray, np.abs))
         x = x.reshape(self.batch, -1, *lengths).transpose(to_x)
         w = w.transpose(np.array([0, len(rows), *range(1, len(rows))])[to_w].tolist())
-        return (w, x), y.transpose(to_y), 2.0**-20 * size.transpose(to_y)
+        others = []
+        if self.is_finished:
+            variance = rng.uniform(1, 4, (1, y.shape[1], *[1] * len(lengths))).astype(np.float32)
+            residual = rng.standard_normal(y.shape, np.float32)
+            others = [variance.transpose(to_y), residual.transpose(to_y)]
+            y, size = np.maximum(y / np.sqrt(variance) + residual, 0), size + abs(residual)
+        return (w, x, *others), y.transpose(to_y), 2.0**-20 * size.transpose(to_y)
 
 
 class Pool(NamedTuple):
@@ -147,7 +155,8 @@ def random_convolution(rng):
     sizes = _pick(rng, 1, 3, 8, 16, 33, 48, 64, 200, 1000), _pick(rng, 1, 5, 16, 40, 64, 70)
     sizes = _pick(rng, sizes, sizes, (*sizes, 3), (1, 1, _pick(rng, 3, 32, 70)))
     activations = None if weights == "f32" else activations
-    return Convolution(weights, activations, layout, axes, *sizes, batch=_pick(rng, 1, 2))
+    options = {"batch": _pick(rng, 1, 2), "is_finished": _pick(rng, False, True)}
+    return Convolution(weights, activations, layout, axes, *sizes, **options)
 
 
 def random_pool(rng):

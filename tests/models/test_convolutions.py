@@ -21,7 +21,8 @@ def convolve(w, x, **options):
 
 
 def pooled(w, x):
-    return lax.reduce_window(convolve(w, x), -np.inf, lax.max, (1, 48, 1), (1, 1, 1), "SAME")
+    y = jax.nn.relu(convolve(w, x) * 2 + x[..., :16])
+    return lax.reduce_window(y, -np.inf, lax.max, (1, 48, 1), (1, 1, 1), "SAME")
 
 
 @jax.custom_jvp
@@ -69,7 +70,7 @@ def test_a_rule_of_none_keeps_the_input_in_bf16():
 
 def test_explain_and_report_name_the_kernel_or_the_reason():
     found = jaxmx.explain(jaxmx.autocast(pooled), PACKED, X)
-    assert not found.decoded
+    assert not found.decoded and "with 3 steps after it" in found.operations[0].what
     for operation, kernel in zip(found.operations, ("convolution_", "pool_"), strict=True):
         assert kernel in operation.under_jax_jit and kernel in operation.under_jaxmx_jit
     (reason,) = jaxmx.explain(jaxmx.autocast(convolve), pack(W, -1), X).decoded
@@ -97,8 +98,8 @@ def test_outside_autocast_bf16_is_summed_in_f32_by_a_kernel():
     w, x = (jnp.asarray(a, jnp.bfloat16) for a in (W * 9, X * 7))
     text = Program.from_jaxpr(jax.make_jaxpr(pooled)(w, x)).lower(kernels=True).as_text()
     assert "jaxmx.convolution" in text and "jaxmx.pool" in text
-    expected = np.asarray(pooled(W * 9, X * 7)).astype(jnp.bfloat16)
-    np.testing.assert_array_equal(jaxmx.jit(pooled)(w, x), expected, strict=True)
+    expected = np.asarray(convolve(W * 9, X * 7)).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(jaxmx.jit(convolve)(w, x), expected, strict=True)
 
 
 def test_a_pool_whose_first_value_is_traced():

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jaxmx.formats import FORMATS, Format
+from jaxmx.kernels.problems import formulas
 from jaxmx.kernels.problems.common import Shapes, Tensor, packed_tensors
+from jaxmx.kernels.problems.formulas import Formula
 
 
 class Axis(NamedTuple):
@@ -62,6 +64,21 @@ class Convolution:
     rule: str  # for the scales of quantized activations
     channels_first: bool
     outputs_first: bool
+    finish: Formula = ()  # if any, it makes y from the sums. Its views have `finish_shape`.
+    arrays: tuple[Tensor, ...] = ()  # that it reads
+
+    def __post_init__(self) -> None:
+        views = formulas.views_of(self.finish)
+        formulas.check_views(views, self.arrays)
+        if any(view.shape != self.finish_shape for view in views):
+            raise ValueError("a view does not have the result's shape")
+
+    @property
+    def finish_shape(self) -> tuple[int, ...]:
+        channels = self.groups * self.outputs
+        if self.channels_first:
+            return self.batch, channels, self.pixels // self.batch
+        return self.pixels, channels
 
     @property
     def format(self) -> Format | None:
@@ -85,7 +102,8 @@ class Convolution:
         activations = "_".join(filter(None, (self.activations, self.rule)))
         kinds = f"{activations}{'T' * self.channels_first}_{self.weights}{'T' * self.outputs_first}"
         sizes = "x".join(map(str, (self.batch, *self.axes)))
-        return f"convolution_{kinds}_{sizes}_{self.groups}x{self.inputs}x{self.outputs}"
+        finish = f"_{formulas.digest(self)}" if self.finish else ""
+        return f"convolution_{kinds}_{sizes}_{self.groups}x{self.inputs}x{self.outputs}{finish}"
 
     @property
     def operands(self) -> dict[str, Tensor]:
@@ -98,7 +116,8 @@ class Convolution:
         else:
             w = {"values": Tensor((*window, self.inputs, outputs), "f32")}
         x = self._image([axis.length for axis in self.axes], self.inputs)
-        return {"x": x} | {f"w_{part}": tensor for part, tensor in w.items()}
+        parts = {f"w_{part}": tensor for part, tensor in w.items()}
+        return {"x": x} | parts | formulas.named_arrays(self.arrays)
 
     @property
     def results(self) -> list[Tensor]:
@@ -114,6 +133,8 @@ class Convolution:
         return {
             "axes": [axis[2:] for axis in self.axes],
             "groups": self.groups,
+            "finish": self.finish,
+            "arrays": [tensor.element for tensor in self.arrays],
             **{name: getattr(self, name) for name in _KINDS_AND_LAYOUTS},
         }
 
@@ -122,12 +143,18 @@ class Convolution:
         (batch, *lengths), w, (_, *counts) = *operands[:2], results[0]
         place, groups = 0 if settings["channels_first"] else -1, max(settings["groups"], 1)
         inputs, outputs = lengths.pop(place) // groups, counts.pop(place) // groups
-        start = 0 if not settings["outputs_first"] else 1 if settings["weights"] in FORMATS else 2
+        is_packed = settings["weights"] in FORMATS
+        start = 0 if not settings["outputs_first"] else 1 if is_packed else 2
         moves = zip(lengths, w[start : start + len(lengths)], settings["axes"], strict=True)
         axes = tuple(Axis(length, window, *rest).checked() for length, window, rest in moves)
         if settings["activations"] not in ("f32", "bf16", *FORMATS):
             raise ValueError("its activations are of an unknown kind")
-        return cls(batch, axes, groups, inputs, outputs, *(settings[x] for x in _KINDS_AND_LAYOUTS))
+        named = {name: settings[name] for name in _KINDS_AND_LAYOUTS}
+        named["finish"] = formulas.stored_formula(settings["finish"])
+        named["arrays"] = formulas.stored_arrays(
+            settings["arrays"], operands[4 if is_packed else 2 :]
+        )
+        return cls(batch, axes, groups, inputs, outputs, **named)
 
 
 _KINDS_AND_LAYOUTS = ("weights", "activations", "rule", "channels_first", "outputs_first")

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxmx import jaxprs
-from jaxmx.models.fusion import attention, layers, rotary, rows, updates
+from jaxmx.models.fusion import attention, convolutions, layers, rotary, rows, updates
 from jaxmx.models.fusion.graph import Graph, Node, variables
 from jaxmx.models.fusion.matches import Match
 from jaxmx.primitives.fused import Fusion, fused_p
@@ -48,7 +48,7 @@ def _fuse_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
 
     fused = []
     # Earlier patterns have the first choice of the steps.
-    others = (pattern.find(graph) for pattern in (updates, rotary, layers, rows))
+    others = (pattern.find(graph) for pattern in (updates, rotary, layers, convolutions, rows))
     for match in itertools.chain(attention.find(graph, note), *others):
         graph.claimed.update(match.nodes)
         graph.keep(match.operands)

@@ -5,8 +5,10 @@
 window from the image in place.
 """
 
+import functools
 import math
 
+from jaxmx.kernels.cpu.convolution.finishing import Finish
 from jaxmx.kernels.cpu.convolution.forms import choose_form
 from jaxmx.kernels.cpu.convolution.image import prepare_image
 from jaxmx.kernels.cpu.convolution.layouts import transpose
@@ -15,6 +17,7 @@ from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import launch
 from jaxmx.kernels.launch import Array, Parts, Schedule
 from jaxmx.kernels.problems import Convolution, Tensor
+from jaxmx.kernels.problems.formulas import named_arrays
 
 
 def solve(schedule: Schedule, problem: Convolution, isa: InstructionSet) -> list[Array]:
@@ -23,17 +26,21 @@ def solve(schedule: Schedule, problem: Convolution, isa: InstructionSet) -> list
     if problem.channels_first:
         _, channels, *lengths = x.tensor.shape
         moved = Tensor((batch, *lengths, channels), "f32")
-        x = transpose(schedule, "channels_last", isa, x, channels, math.prod(lengths), moved)
+        x = transpose(schedule, "channels_last", isa, x, (channels, math.prod(lengths)), moved)
     if problem.outputs_first and not problem.format:
         moved = Tensor((problem.inputs, problem.taps, outputs), "f32")
         length = problem.inputs * problem.taps
-        w = Parts(transpose(schedule, "outputs_last", isa, w.values, outputs, length, moved))
+        w = Parts(transpose(schedule, "outputs_last", isa, w.values, (outputs, length), moved))
+    arrays = [schedule.operands[name] for name in named_arrays(problem.arrays)]
+    finisher = functools.partial(Finish, isa=isa, formula=problem.finish, arrays=arrays)
     form = choose_form(problem, isa)
     image = prepare_image(schedule, problem, form, x)
     with launch(schedule, "tiles") as kernel:
-        Tiles(kernel, problem, form, image, w).emit()
+        finish = finisher(kernel) if problem.finish and not problem.channels_first else None
+        Tiles(kernel, problem, form, image, w, finish).emit()
     (y,) = kernel.results
     if problem.channels_first:
-        pixels = problem.pixels // batch
-        y = transpose(schedule, "channels_first", isa, y, pixels, outputs, *problem.results)
+        shape, (result,) = (problem.pixels // batch, outputs), problem.results
+        last = finisher if problem.finish else None
+        y = transpose(schedule, "channels_first", isa, y, shape, result, last)
     return [y]

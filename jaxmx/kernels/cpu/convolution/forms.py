@@ -17,6 +17,7 @@ from jaxmx.kernels.blocks import OPS
 from jaxmx.kernels.builder import Buffer, Value, fma, index
 from jaxmx.kernels.cpu.arithmetic import floats, integers
 from jaxmx.kernels.cpu.arithmetic.interface import Column, ReadColumns, Word
+from jaxmx.kernels.cpu.conversions import store_block
 from jaxmx.kernels.cpu.decoders import GROUP, as_bf16_values
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import Kernel, ceil_div
@@ -67,11 +68,6 @@ def as_matmul(problem: Convolution, k: int) -> Matmul:
     return Matmul(1, problem.pixels, n, k, Operand(problem.activations), Operand(problem.weights))
 
 
-def _quantized(problem: Convolution, values: Value) -> tuple[Value, Value]:
-    bits = zero_padded(values, GROUP).view("i32")
-    return codec.quantize_block(OPS, FORMATS[problem.activations], problem.rule, bits, None)
-
-
 class _Floats:
     def __init__(self, problem: Convolution, isa: InstructionSet) -> None:
         self.problem, self.isa = problem, isa
@@ -97,7 +93,8 @@ class _Floats:
     def converter(self, kernel: Kernel) -> Callable[[Value], list[Value]]:
         def convert(values: Value) -> list[Value]:
             if format := FORMATS.get(self.problem.activations):
-                codes, scale = _quantized(self.problem, values)
+                bits = zero_padded(values, GROUP).view("i32")
+                codes, scale = codec.quantize_block(OPS, format, self.problem.rule, bits, None)
                 values = codec.dequantize_block(OPS, format, codes, scale)[: len(values)]
             if self.problem.activations != "f32":
                 values = as_bf16_values(values)
@@ -150,8 +147,8 @@ class _Bytes:
         prepare = self._arithmetic.preparer(kernel, block)
 
         def convert(values: Value) -> list[Value]:
-            for buffer, part in zip(block, _quantized(self.problem, values), strict=False):
-                buffer.store(part.to("i8"), 0)
+            format, rule = FORMATS[self.problem.activations], self.problem.rule
+            store_block(block, index(0), format, rule, zero_padded(values, GROUP))
             return list(prepare(index(0), index(0), GROUP))
 
         return convert

@@ -16,10 +16,12 @@ from jaxmx.kernels.builder import (
     when,
     where,
 )
+from jaxmx.kernels.cpu.convolution.finishing import Finish
 from jaxmx.kernels.cpu.convolution.forms import Form
 from jaxmx.kernels.cpu.convolution.image import Image
 from jaxmx.kernels.cpu.convolution.phases import Phases
 from jaxmx.kernels.cpu.convolution.weights import Chunk, Panel
+from jaxmx.kernels.cpu.formulas import Place
 from jaxmx.kernels.cpu.indices import flat_index
 from jaxmx.kernels.cpu.kernel import MOST_WORKGROUPS, Kernel, ceil_div, share
 from jaxmx.kernels.cpu.shuffles import repeated, zero_padded
@@ -36,14 +38,21 @@ MOST_ROWS = 8  # each takes a register for its address
 
 class _Pixel(NamedTuple):
     corner: Value  # where its window starts in the image
-    start: Value  # where its channels start in the result
+    number: Value  # in the result
     exists: Value | None
 
 
 class Tiles:
     def __init__(
-        self, kernel: Kernel, problem: Convolution, form: Form, image: Image, w: Parts[Array]
+        self,
+        kernel: Kernel,
+        problem: Convolution,
+        form: Form,
+        image: Image,
+        w: Parts[Array],
+        finish: Finish | None,
     ) -> None:
+        self.finish = finish
         self.kernel, self.problem, self.form, self.lanes = kernel, problem, form, form.isa.lanes
         self.image, self.axes = kernel.read(image.array), image.axes
         self.phases = Phases(problem)
@@ -68,6 +77,11 @@ class Tiles:
             *self.kernel.spread(0, panels, LEAST_PRODUCTS // (products * block_tiles))
         ):
             self.group, self.column = number // in_group, number % in_group * panel.width
+            self.known = (
+                [finish.same_along(0, x) for x in self._places(0)]
+                if (finish := self.finish)
+                else []
+            )
             for chunk in self._chunks():
                 self._fill(chunk)
                 for tile in loop(first_tile, minimum(stop_tile, pixels // self.rows)):
@@ -100,10 +114,29 @@ class Tiles:
         add_run = functools.partial(self._add_run, chunk, [pixel.corner for pixel in pixels])
         if self.form.takes_factors:
             self._add_to_result(fold(0, chunk.runs, 1, zeros, add_run), pixels, has_sums)
-            return
-        for run in loop(0, chunk.runs):
-            totals = add_run(run, zeros)
-            self._add_to_result(totals, pixels, has_sums | (run > 0), self.panel.factors(run))
+        else:
+            for run in loop(0, chunk.runs):
+                totals = add_run(run, zeros)
+                self._add_to_result(totals, pixels, has_sums | (run > 0), self.panel.factors(run))
+        if self.finish:
+            ends_window = chunk.first_run + chunk.runs == self.panel.runs
+            with when(ends_window & (chunk.first_step + chunk.steps == self.form.steps)):
+                for row in loop(0, rows):
+                    self._finish(self.finish, self._pixel(first_pixel + row))
+
+    def _finish(self, finish: Finish, pixel: _Pixel) -> None:
+        for place, known in zip(self._places(pixel.number), self.known, strict=True):
+            place = place._replace(mask=self._both(place.mask, pixel.exists))
+            finish.apply(self.y, pixel.number * self.channels + place.column, place, known)
+
+    def _places(self, pixel: Any) -> list[Place]:
+        origin = self.group * self.panel.outputs
+        last = (self.panel.outputs - 1) // self.lanes * self.lanes  # a formula may ignore a mask
+        is_aligned = self.panel.outputs == self.channels or self.panel.outputs % self.lanes == 0
+        return [
+            Place((pixel,), origin + minimum(first, last), self.lanes, mask, is_aligned)
+            for first, mask in self._vectors()
+        ]
 
     def _words_before(self, batch: Any, places: list[Value]) -> Value:
         shape = (self.problem.batch, *(axis.length for axis in self.axes))
@@ -114,7 +147,7 @@ class Tiles:
         if self.phases.count > 1:
             number = flat_index([batch, *places], self.shape)
         strided = [place * axis.stride for place, axis in zip(places, self.axes, strict=True)]
-        return _Pixel(self._words_before(batch, strided), number * self.channels, exists)
+        return _Pixel(self._words_before(batch, strided), number, exists)
 
     def _add_run(
         self, chunk: Chunk, corners: list[Value], run: Value, totals: list[Value]
@@ -172,7 +205,7 @@ class Tiles:
                 while len(total) > self.lanes // self.form.spread:
                     total = total[::2] + total[1::2]
                 total, mask = zero_padded(total, self.lanes), self._both(in_group, pixel.exists)
-                position = pixel.start + self.group * panel.outputs + first
+                position = pixel.number * self.channels + self.group * panel.outputs + first
                 if is_only:
                     total = total * factors[vector] if factors else total
                 else:
