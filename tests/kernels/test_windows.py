@@ -19,6 +19,7 @@ def at_every_size(monkeypatch):
     monkeypatch.setattr(windows, "LEAST_PRODUCTS", 0)
 
 
+@pytest.mark.parametrize("cpu", ["host", "x86-64-v3", "aarch64-vectors"], indirect=True)
 def test_each_kind_of_cpu(cpu):
     cases = [
         Convolution("mxfp4", "mxint8", LAST, (SAME, Axis(6, 2)), 64, 16),
@@ -51,8 +52,9 @@ def test_dense_convolutions():
 
 def test_random_shapes():
     rng = np.random.default_rng(3)
-    cases = [random_convolution(rng) for _ in range(3)] + [random_pool(rng) for _ in range(8)]
-    check(rng, cases)
+    cases = [random_convolution(rng) for _ in range(2)] + [random_pool(rng) for _ in range(8)]
+    whole = Pool("add", (Axis(5), Axis(7, 7, 7), Axis(11, 11)))
+    check(rng, [*cases, whole, Pool("max", (Axis(3, 2), Axis(50, 20, 17, 25, 3)))])
 
 
 def test_one_stored_call_serves_every_size():

@@ -7,8 +7,9 @@ import pytest
 from jax import lax
 
 import jaxmx
+from jaxmx.jaxprs import all_equations
 from jaxmx.lowering.iree.program import Program
-from tests.models.reference import equations, integers, normal, pack
+from tests.models.reference import integers, normal, pack
 
 W, X = integers(0, 3, 32, 16), integers(1, 2, 24, 32)
 PACKED = pack(W, -2)
@@ -34,7 +35,8 @@ with_own_derivative.defjvp(lambda at, by: (convolve(*at), 2 * convolve(at[0], by
 
 
 def fused(fn, *args):
-    return [e.params["fusion"].problem for e in equations(fn, *args, named="fused")]
+    found = all_equations(jax.make_jaxpr(fn)(*args))
+    return [e.params["fusion"].problem for e in found if e.primitive.name == "fused"]
 
 
 @pytest.mark.parametrize("activations", [None, "mxint8"])

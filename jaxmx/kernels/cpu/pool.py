@@ -1,4 +1,4 @@
-"""Pools: each result is reduced in registers, in vectors along the last axis."""
+"""Pools. Lanes hold neighbouring results along the last axis, or else the taps of one window."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from jaxmx.kernels import builder
-from jaxmx.kernels.builder import Value, constant, first_lanes, fold, loop, where
+from jaxmx.kernels.builder import Buffer, Value, constant, first_lanes, fold, loop, minimum, where
 from jaxmx.kernels.cpu.indices import coordinates, flat_index
 from jaxmx.kernels.cpu.isa import InstructionSet
 from jaxmx.kernels.cpu.kernel import ceil_div, launch
@@ -26,53 +26,78 @@ VECTORS = 4
 
 
 def solve(schedule: Schedule, problem: Pool, isa: InstructionSet) -> list[Array]:
-    axes, (neutral, combine) = _merged(problem.axes), _KINDS[problem.kind]
-    *outer, last = axes
-    most = max(VECTORS * isa.lanes // last.stride, 1)
-    lanes = 1 << min((last.count - 1).bit_length(), most.bit_length() - 1)
-    span = (lanes - 1) * last.stride + 1
-    span = 1 << (span - 1).bit_length()
-    stays_inside = last.low <= 0 and (
-        (ceil_div(last.count, lanes) - 1) * lanes * last.stride + last.reach - 1 + span - last.low
-        <= last.length
-    )
-    grid = [*(axis.count for axis in outer), ceil_div(last.count, lanes)]
-    window = [axis.window for axis in axes]
+    windows = _Windows(problem, VECTORS * isa.lanes)
+    counts, results = [axis.count for axis in windows.axes], windows.results
+    grid = [*counts[:-1], ceil_div(counts[-1], results)]
+    least = 4 * LEAST_ELEMENTS // (results * math.prod(axis.window for axis in windows.axes))
     with launch(schedule, "windows") as kernel:
         x, y = kernel.read(schedule.operands["x"]), kernel.output(*problem.results)
-        least = 4 * LEAST_ELEMENTS // (lanes * math.prod(window))
         for number in loop(*kernel.spread(0, math.prod(grid), least)):
             *row, piece = coordinates(number, grid)
-            result = [*row, piece * lanes]
-
-            def add_tap(
-                tap: Value, totals: list[Value], result: list[Value] = result
-            ) -> list[Value]:
-                triples = zip(axes, result, coordinates(tap, window), strict=True)
-                *places, first = (i * a.stride + j * a.dilation - a.low for a, i, j in triples)
-                checks = [(i >= 0) & (i < a.length) for a, i in zip(outer, places, strict=True)]
-                is_inside = functools.reduce(operator.and_, checks)
-                line = where(is_inside, flat_index(places, [a.length for a in outer]), 0)
-                if stays_inside:
-                    values = x.load(line * last.length + first, span)
-                else:
-                    mask = first_lanes(last.length - first, span) ^ first_lanes(0 - first, span)
-                    values = where(mask, x.load(line * last.length + first, span, mask), neutral)
-                values = values[: lanes * last.stride : last.stride]
-                return [combine(totals[0], where(is_inside, values, neutral))]
-
-            (total,) = fold(0, math.prod(window), 1, [constant(neutral, "f32", lanes)], add_tap)
-            mask = first_lanes(last.count - result[-1], lanes) if last.count % lanes else None
-            y.store(total, flat_index(result, [axis.count for axis in axes]), mask)
+            place = [*row, piece * results]
+            mask = first_lanes(counts[-1] - place[-1], results) if counts[-1] % results else None
+            y.store(windows.reduce(x, place), flat_index(place, counts), mask)
     return kernel.results
 
 
+class _Windows:
+    """Along the last axis, a load serves several `results` or several `taps`, and never both."""
+
+    def __init__(self, problem: Pool, most_lanes: int) -> None:
+        self.axes, (self.neutral, self.combine) = _merged(problem.axes), _KINDS[problem.kind]
+        last = self.axes[-1]
+        fitting = max(most_lanes // _power_of_two(last.stride), 1)
+        self.results, self.taps = min(_power_of_two(last.count), fitting), 1
+        if last.dilation == 1 and min(last.window, most_lanes) > 2 * self.results:
+            self.results, self.taps = 1, min(_power_of_two(last.window), most_lanes)
+
+    def reduce(self, x: Buffer, result: list[Value]) -> Value:
+        *outer, last = self.axes
+        loads = [*(axis.window for axis in outer), ceil_div(last.window, self.taps)]
+
+        def add(number: Value, totals: list[Value]) -> list[Value]:
+            *taps, piece = coordinates(number, loads)
+            triples = zip(outer, result, taps, strict=False)
+            places = [i * axis.stride + j * axis.dilation - axis.low for axis, i, j in triples]
+            checks = [(i >= 0) & (i < axis.length) for axis, i in zip(outer, places, strict=True)]
+            is_inside = functools.reduce(operator.and_, checks)
+            line = where(is_inside, flat_index(places, [axis.length for axis in outer]), 0)
+            values = self._load(x, line, result[-1] * last.stride - last.low, piece * self.taps)
+            return [self.combine(totals[0], where(is_inside, values, self.neutral))]
+
+        start = constant(self.neutral, "f32", self.results * self.taps)
+        (total,) = fold(0, math.prod(loads), 1, [start], add)
+        while len(total) > self.results:
+            total = self.combine(*total.split(len(total) // 2))
+        return total
+
+    def _load(self, x: Buffer, line: Value, corner: Value, tap: Value) -> Value:
+        last = self.axes[-1]
+        span = _power_of_two((self.results - 1) * last.stride + self.taps)
+        first = corner + tap * last.dilation
+        last_corner = (last.count - 1) // self.results * self.results * last.stride - last.low
+        if self.taps == 1 and last.low <= 0 and last_corner + last.reach - 1 + span <= last.length:
+            values = x.load(line * last.length + first, span)
+        else:
+            stop = minimum(corner + last.window, last.length) if self.taps > 1 else last.length
+            mask = first_lanes(stop - first, span) & (first_lanes(0 - first, span) ^ 1)
+            values = where(mask, x.load(line * last.length + first, span, mask), self.neutral)
+        return values if self.taps > 1 else values[: self.results * last.stride : last.stride]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def _merged(axes: tuple[Axis, ...]) -> list[Axis]:
-    """Two axes or more, where neighbours that have no window are one."""
+    """Two axes or more. Neighbours that have no window become one, as do those that one covers."""
     merged = [Axis(1)]
     for axis in axes:
-        if axis == Axis(axis.length) and merged[-1] == Axis(merged[-1].length):
-            merged[-1] = Axis(merged[-1].length * axis.length)
+        length = merged[-1].length * axis.length
+        if all(x == Axis(x.length) for x in (merged[-1], axis)):
+            merged[-1] = Axis(length)
+        elif all(x == Axis(x.length, x.length, x.stride) for x in (merged[-1], axis)):
+            merged[-1] = Axis(length, length)
         else:
             merged.append(axis)
     if merged[-1] == Axis(1):
