@@ -48,6 +48,14 @@ def barrier_on_state(x):
     return lax.fori_loop(0, 3, lambda _, y: hide(hide(y) + z), start).sum()
 
 
+def two_pairs(x, i):
+    def step(j, y):
+        t = j + i[1]
+        return y.at[jnp.stack([t, t + 2])].add(x[jnp.stack([t, t + 1])].max())
+
+    return lax.fori_loop(0, i[0], step, x)
+
+
 def state_held_twice(x, y, i):
     def inner(_, pair):
         return (pair[0].at[i[1]].set(pair[0][7]),) * 2
@@ -78,6 +86,7 @@ PASSES = {
     "ownership.finish_hidden_state": wrong(barrier_on_state, X),
     "ownership.free_by_counting": crashing(read_after_no_steps, X, PLACES, threads=True),
     "ownership.protect_from_updates": wrong(update_in_each_step, X, PLACES),
+    "ownership.start_concatenations_apart": wrong(two_pairs, np.sort(X), PLACES),
     "ownership.start_pools_apart": uncompiled(
         lambda x: (sum_pool(sum_pool(sum_pool(x))), sum_pool(-x)), counting(7)
     ),

@@ -20,6 +20,7 @@ def run_passes(module: Any, aliases: Aliases, *, is_second_try: bool) -> None:
     arithmetic.hide_depthwise_casts(module)
     arithmetic.multiply_to_negate(module)
     ownership.start_pools_apart(module)
+    ownership.start_concatenations_apart(module)
     fusion.gather_from_whole_arrays(module)
     ownership.copy_what_is_handed_on(module)
     ownership.finish_hidden_state(module)

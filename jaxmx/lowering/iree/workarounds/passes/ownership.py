@@ -136,6 +136,23 @@ def start_pools_apart(module: Any) -> None:
             seen.add(kind)
 
 
+@workaround_pass()
+def start_concatenations_apart(module: Any) -> None:
+    """Concatenations of one size that start alike share that start, and each then updates it."""
+    seen = set()
+    for operation in find(module, "stablehlo.concatenate"):
+        start = operation.operands[0]
+        while maker(start) in ("stablehlo.broadcast_in_dim", "stablehlo.reshape"):
+            start = start.owner.operands[0]
+        # IREE finds more integers equal than can be seen here, such as `i + 0` and `i`.
+        is_integer = isinstance(start.type.element_type, ir.IntegerType)
+        kind = (None if is_integer else start, operation.operands[0].type, operation.result.type)
+        if kind in seen:
+            with ir.InsertionPoint(operation), operation.location:
+                operation.operands[0] = copy(operation.operands[0])
+        seen.add(kind)
+
+
 def _hide_scalar(value: Any, user: Any) -> Any:
     """A constant is hidden on the host where it can be, since a barrier waits for the device."""
     while maker(value) == "stablehlo.broadcast_in_dim":
