@@ -121,6 +121,21 @@ def test_random_loops_give_what_xla_gives(monkeypatch):
     check_random_programs([25, 30], donate=True)
 
 
+def test_a_read_that_only_a_later_update_needs_still_sees_the_old_values():
+    def step(t, state):
+        a, b, row = state
+        old = a[jnp.stack([t, t + 1])].max(axis=0)
+        a = a.at[jnp.stack([t, t + 2]), 5].max(row[:2])
+        return a, b.at[t].set(old), (row + a.sum(axis=0)) % 256
+
+    def program(a, b, row):
+        return lax.fori_loop(0, 6, step, (a, b, row))
+
+    state = *np.uint32(ARRAYS[:2]), np.uint32(ARRAYS[2, 0])
+    found = jaxmx.jit(program, target="cpu")(*state)
+    jax.tree.map(np.testing.assert_array_equal, found, jax.jit(program)(*state))
+
+
 def decode(layers, carried, position):
     """Both spellings of a cache, inside a loop over tokens, which stacks an output."""
 

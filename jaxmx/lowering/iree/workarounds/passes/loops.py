@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from jaxmx.lowering.iree.operations import end_of, find, maker
+from jaxmx.lowering.iree.operations import create, end_of, find, maker
 from jaxmx.lowering.iree.workarounds.passes.common import (
     CONTROL_FLOW,
     SLICES,
@@ -118,11 +118,26 @@ def _read_first(write: _Write) -> None:
     """Finish each read before the write starts. IREE could fuse it into a later kernel."""
     writer, place, readers = write
     late = [x for x in dict.fromkeys(readers) if not _is_piece_of_update(x, writer)]
+    if not late:
+        return
+    reads = []
     for reader in late:
-        for result in reader.results:
-            _hide(result, list(reader.block.operations)[_position(reader) + 1])
-    if late:
-        writer.operands[place] = behind_barrier(writer.operands[place], writer)
+        following = list(reader.block.operations)[_position(reader) + 1]
+        reads += [_hide(result, following) for result in reader.results]
+    # IREE moves barriers past each other, and splits StableHLO's. Only its own joins values.
+    target = writer.operands[place]
+    with ir.InsertionPoint(writer), writer.location:
+        joined = [_cast(x, _signless(x.type)) for x in (target, *reads)]
+        barrier = ir.Operation.create("util.optimization_barrier", [x.type for x in joined], joined)
+        writer.operands[place] = _cast(barrier.results[0], target.type)
+
+
+def _signless(kind: Any) -> Any:
+    return ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(kind)))
+
+
+def _cast(value: Any, kind: Any) -> Any:
+    return value if value.type == kind else create("stablehlo.bitcast_convert", kind, value)
 
 
 def _is_piece_of_update(reader: Any, writer: Any) -> bool:
@@ -176,11 +191,13 @@ def _separate_steps(loop: Any, places: list[int]) -> None:
             _hide(block.arguments[place], block.operations[0])
 
 
-def _hide(value: Any, position: Any) -> None:
+def _hide(value: Any, position: Any) -> Any:
     """Have all that uses `value` wait for it at a barrier, before the operation at `position`."""
-    if any(True for _ in value.uses):
-        hidden = behind_barrier(value, position)
-        value.replace_all_uses_except(hidden, hidden.owner.operation)
+    if not any(True for _ in value.uses):
+        return value
+    hidden = behind_barrier(value, position)
+    value.replace_all_uses_except(hidden, hidden.owner.operation)
+    return hidden
 
 
 def _position(operation: Any) -> int:
