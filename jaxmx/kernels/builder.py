@@ -262,15 +262,25 @@ def fold(
     return results
 
 
+def advance_while(
+    start: Any, goes_on: Callable[[Value], Value], advance: Callable[[Value], Value]
+) -> Value:
+    """A loop whose body gives its next position. Returns the position at which it ends."""
+    last, tested, position = (Value(fresh_name(), "index") for _ in range(3))
+    write(f"{last} = scf.while ({tested} = {index(start)}) : (index) -> index {{")
+    write(f"scf.condition({goes_on(tested)}) {tested} : index\n}} do {{\n^body({position}: index):")
+    write(f"scf.yield {advance(position)} : index\n}}")
+    return last
+
+
 def find_first(start: Any, stop: Any, step: Any, test: Callable[[Value], Value]) -> Value:
     """The first position of a range for which `test` holds, or else one at `stop` or past it."""
-    found, position, following = (Value(fresh_name(), "index") for _ in range(3))
-    write(f"{found} = scf.while ({position} = {index(start)}) : (index) -> index {{")
-    is_inside = position < stop
-    (goes_on,) = amend(is_inside, [is_inside], lambda _: test(position) ^ 1)
-    write(f"scf.condition({goes_on}) {position} : index\n}} do {{\n^next({following}: index):")
-    write(f"scf.yield {following + step} : index\n}}")
-    return found
+
+    def goes_on(position: Value) -> Value:
+        is_inside = position < stop
+        return amend(is_inside, [is_inside], lambda _: test(position) ^ 1)[0]
+
+    return advance_while(start, goes_on, lambda position: position + step)
 
 
 def amend(

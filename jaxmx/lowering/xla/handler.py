@@ -12,13 +12,20 @@ from typing import Any
 from llvmlite import ir
 
 from jaxmx.lowering.xla import ffi
-from jaxmx.lowering.xla.native import Function, Struct, compile_module, load
+from jaxmx.lowering.xla.native import Function, Place, Struct, Word, compile_module, load
 
 # After this many looks at the counter, about 0.1 ms, a waiting thread takes short naps, which free
 # its core for the thread that it awaits. Yielding would give a busy neighbour a whole time slice.
 PATIENCE = 100_000
+# A helper looks this many times, for about 15 µs, for the next kernel before it goes back to XLA's
+# pool. Asking the pool again would wake one more thread, which then spins on a busy core.
+LINGERING = 20_000
+# A helper lingers at a seat, and a caller hands it a job by putting the job's address there.
+SEATS, _EMPTY, _TAKEN = 64, 0, 1
+_SEATS = ctypes.create_string_buffer(64 * SEATS)
 _WRONG_COUNT = ctypes.create_string_buffer(b"jaxmx's kernel was given the wrong number of buffers")
 _NO_MEMORY = ctypes.create_string_buffer(b"jaxmx's kernel is out of memory")
+STATIC_MEMORY = (_SEATS, _WRONG_COUNT, _NO_MEMORY)
 
 
 class LoadedLaunch(Structure):
@@ -81,8 +88,7 @@ def build(type_id: int, answer_query: int) -> int:
     work, leave, help, execute = (Function(module, name) for name in names)
     _write_work(work)
     _write_leave(leave)
-    help.call(work, help.argument)
-    help.give(help.call(leave, help.argument))
+    _write_help(help, work, leave)
     _write_execute(execute, work, leave, help, type_id, answer_query)
     return load(compile_module(module), "execute")
 
@@ -142,6 +148,33 @@ def _write_leave(f: Function) -> None:
     f.give()
 
 
+def _seat(f: Function, number: Word) -> Place:
+    # Each is on a cache line of its own.
+    return Place(number * 64 + ctypes.addressof(_SEATS), 8)
+
+
+def _write_help(f: Function, work: Function, leave: Function) -> None:
+    job, number, looks = _variable(f, f.argument), _variable(f), _variable(f)
+    with f.repeat_while(lambda: job.load() != _TAKEN):
+        f.call(work, job.load())
+        f.call(leave, job.load())
+        number.store(0)
+        with f.repeat_while(lambda: _seat(f, number.load()).swap_shared(_EMPTY, _TAKEN) != _EMPTY):
+            number.store(number.load() + 1)
+            with f.when(number.load() == SEATS):
+                f.give()
+        seat = _seat(f, number.load())
+        looks.store(0)
+        with f.repeat_while(lambda: looks.load() < LINGERING):
+            looks.store(looks.load() + 1)
+            with f.when(seat.load_shared() != _TAKEN):
+                looks.store(LINGERING)
+        job.store(seat.swap_shared(_TAKEN, _EMPTY))
+        with f.when(job.load() != _TAKEN):
+            seat.swap_shared(job.load(), _EMPTY)
+    f.give()
+
+
 def _write_execute(
     f: Function, work: Function, leave: Function, help: Function, type_id: int, answer_query: int
 ) -> None:
@@ -189,6 +222,15 @@ def _write_execute(
         discard(error)
     with f.when(kernel.helpers < threads.load()):
         threads.store(kernel.helpers + 1)
+    number = _variable(f)
+    with f.repeat_while(lambda: number.load() + 1 < threads.load()):
+        job.field("users").add_shared(1)
+        held = _seat(f, number.load()).swap_shared(_TAKEN, job)
+        with f.when(held == _TAKEN):
+            asked.store(asked.load() + 1)
+        with f.when(held != _TAKEN):
+            job.field("users").add_shared(-1)
+        number.store(number.load() + 1)
     with f.repeat_while(lambda: asked.load() + 1 < threads.load()):
         asked.store(asked.load() + 1)
         job.field("users").add_shared(1)

@@ -63,7 +63,8 @@ def _register_once() -> None:
     jax.ffi.register_ffi_type(schedules.TARGET_NAME, _capsules(kind), platform="cpu")
     jax.ffi.register_ffi_target(schedules.TARGET_NAME, _capsules(stages), platform="cpu")
     # XLA points into these, and its threads may still be running as Python frees its modules.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((type_info, _type_id, _instantiate, _loaded)))
+    kept = (type_info, _type_id, _instantiate, _loaded, handler.STATIC_MEMORY)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
 def _address(function: Any) -> Any:

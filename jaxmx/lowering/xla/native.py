@@ -117,6 +117,12 @@ class Place:
         before = self._owner.code.atomic_rmw("add", self._pointer, WORD(amount), "acq_rel")
         return Word(self._owner, before)
 
+    def swap_shared(self, expected: Any, value: Any) -> Word:
+        """Store `value` in such a word if it holds `expected`. Returns what it held."""
+        code, words = self._owner.code, map(self._owner.word, (expected, value))
+        outcome = code.cmpxchg(self._pointer, *words, "acq_rel", "acquire")
+        return Word(self._owner, code.extract_value(outcome, 0))
+
 
 class Struct:
     """A structure in memory. Reading an attribute loads that field."""

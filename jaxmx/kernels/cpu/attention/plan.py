@@ -12,7 +12,7 @@ FEW_ROWS = 6
 TILE_ROWS = 6
 MOST_ROWS = 96
 # With fewer workgroups than this, the keys are shared out too.
-ENOUGH_WORKGROUPS = 8
+ENOUGH_WORKGROUPS = 6
 
 
 class Plan(NamedTuple):

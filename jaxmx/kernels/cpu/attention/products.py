@@ -85,6 +85,8 @@ class FewQueries(_Products):
 
     def score(self, first: Value) -> None:
         plan, lanes = self.plan, self.lanes
+        for key in loop(first, first + plan.block):
+            self.arrays.prefetch(self.keys, [self.head, key])
         together = KEYS_AT_ONCE if plan.rows * KEYS_AT_ONCE < plan.isa.registers else 2
         for start in loop(0, plan.block, together):
             numbers = [self.key_at(first + start + i) for i in range(together)]
@@ -101,13 +103,12 @@ class FewQueries(_Products):
             for number in numbers:
                 self.arrays.prefetch(self.values, [self.head, number])
 
-    def mix(self, first: Value, count: Any) -> None:
+    def mix(self, first: Value, count: Any, following: Value) -> None:
         plan = self.plan
 
         def load(key: Value, column: int) -> Value:
             if not column:
-                following = first + key + plan.block * plan.parts
-                self.arrays.prefetch(self.keys, [self.head, following])
+                self.arrays.prefetch(self.keys, [self.head, following + key])
             return self.read(self.values, first + key, column)
 
         for columns in self.tiles(plan.width, plan.rows):
@@ -151,7 +152,7 @@ class ManyQueries(_Products):
         for (row, column), total in zip(places, totals, strict=True):
             stack.scores.store(total, row * plan.block + column)
 
-    def mix(self, first: Value, count: Any) -> None:
+    def mix(self, first: Value, count: Any, following: Value) -> None:
         plan = self.plan
         for key in loop(0, count):
             for column in range(0, plan.width, self.lanes):

@@ -1,6 +1,5 @@
 """One workgroup's pass: some queries of one head, over the blocks of keys that they can see."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Iterator, Sequence
@@ -51,16 +50,25 @@ class Sweep:
         plan = self.plan
         self._start()
         must_read_all = self._has_blind_row() if self.problem.is_hidden else None
-        for first in loop(self.part * plan.block, plan.keys, plan.parts * plan.block):
-            with self._unless_hidden(first, must_read_all):
-                self.products.score(first)
-                self._apply_formula(first)
-                self._raise_peaks()
-                self._weigh()
-                is_ragged = plan.keys % plan.block
-                self.products.mix(
-                    first, minimum(plan.keys - first, plan.block) if is_ragged else plan.block
-                )
+        stride = plan.parts * plan.block
+
+        def next_seen(start: Value) -> Value:
+            def is_read(first: Value) -> Value:
+                return self._any_row(lambda row: self._sees(row, first)) | must_read_all
+
+            is_masked = must_read_all is not None
+            return builder.find_first(start, plan.keys, stride, is_read) if is_masked else start
+
+        def add_block(first: Value) -> Value:
+            following, count = next_seen(first + stride), minimum(plan.keys - first, plan.block)
+            self.products.score(first)
+            self._apply_formula(first)
+            self._raise_peaks()
+            self._weigh()
+            self.products.mix(first, count, where(following < plan.keys, following, first))
+            return following
+
+        builder.advance_while(next_seen(self.part * plan.block), lambda x: x < plan.keys, add_block)
         self._finish()
 
     def _row(self, row: Value) -> Value:
@@ -91,13 +99,13 @@ class Sweep:
                 column = minimum(column, (plan.keys - 1) // self.lanes * self.lanes)
             yield offset, Place([self.head, row], column, self.lanes, mask)
 
-    def _visible(self, row: Value, first: Value) -> Value:
-        """A mask with a lane set if the row sees any key of the block."""
+    def _sees(self, row: Value, first: Value) -> Value:
+        """Whether the row sees any key of the block."""
         masks = []
         for _, place in self._places(row, first):
             (is_hidden,) = self.arrays.evaluate(self.problem.is_hidden, place)
             masks.append(is_hidden ^ 1 if place.mask is None else (is_hidden ^ 1) & place.mask)
-        return functools.reduce(operator.or_, masks)
+        return functools.reduce(operator.or_, masks).reduce("or")
 
     def _any_row(self, test: Any) -> Value:
         """Whether `test(row)` holds for some row. Of neighbours that share a mask, one is tried."""
@@ -114,18 +122,10 @@ class Sweep:
         plan = self.plan
 
         def is_blind(row: Value) -> Value:
-            def sees(first: Value) -> Value:
-                return self._visible(row, first).reduce("or")
-
+            sees = functools.partial(self._sees, row)
             return builder.find_first(0, plan.keys, plan.block, sees) >= plan.keys
 
         return self._any_row(is_blind)
-
-    def _unless_hidden(self, first: Value, must_read_all: Value | None) -> Any:
-        if must_read_all is None:
-            return contextlib.nullcontext()
-        is_seen = self._any_row(lambda row: self._visible(row, first).reduce("or"))
-        return builder.when(is_seen | must_read_all)
 
     def _apply_formula(self, first: Value) -> None:
         scores = self.stack.scores
