@@ -2,15 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: mnist test lint jax-cases bench
+.PHONY: mnist test test-all lint jax-cases bench
 
 mnist: $(VENV)/.has-examples
 	$(BIN)/python examples/mnist/depth1.py
 	$(BIN)/python examples/mnist/depth2.py
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m 'not wide'
+
+test-all: lint
+	$(PYTEST)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

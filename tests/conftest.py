@@ -1,3 +1,4 @@
+import fnmatch
 import os
 from pathlib import Path
 
@@ -21,15 +22,33 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("wide.txt").read_text().splitlines()
+    patterns = [f"tests/{line}".replace("[", "[[]") for line in lines if line[:1].isalpha()]
+    for item in items:
+        if any(fnmatch.fnmatchcase(item.nodeid, pattern) for pattern in patterns):
+            item.add_marker(pytest.mark.wide)
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Where XLA's code is not itself under test, it is not worth LLVM's time."""
+    is_under_test = request.path.parent.name in ("numerics", "kernels", "xla")
+    jax.config.update("jax_disable_most_optimizations", not is_under_test)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep tests out of the user's cache, and parallel workers out of each other's.
+    """Keep tests out of the user's cache. Parallel workers share one, beside their own folders.
 
     Set the variable yourself to keep modules between runs.
     """
     with pytest.MonkeyPatch.context() as patch:
         if "JAXMX_CACHE_DIR" not in os.environ:
-            patch.setenv("JAXMX_CACHE_DIR", str(tmp_path_factory.mktemp("modules")))
+            own = tmp_path_factory.getbasetemp()
+            folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+            patch.setenv("JAXMX_CACHE_DIR", str(folder / "modules"))
         yield
 
 

@@ -2,7 +2,8 @@
 
 Exports store these calls, so this is a stored format: add settings only with defaults. A call
 holds no size, since its operands' and results' types give them all. Those that exports of format 1
-hold beside their settings are not read.
+hold beside their settings are not read. The views of a fusion do hold sizes, so an export stores
+its unfused form as well.
 """
 
 import json

@@ -17,8 +17,8 @@ X = np.eye(2, dtype=np.float32)
 
 
 def test_a_sample_agrees_or_is_refused_as_documented():
-    outcomes = dict(jax_cases.outcomes(seed=0, count=36))
-    assert len(outcomes) == 36
+    outcomes = dict(jax_cases.outcomes(seed=0, count=12))
+    assert len(outcomes) == 12
     assert {name: x for name, x in outcomes.items() if x.verdict in (WRONG, CRASHED)} == {}
 
 

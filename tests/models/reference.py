@@ -8,6 +8,7 @@ import numpy as np
 import jaxmx
 from jaxmx.jaxprs import all_equations
 from jaxmx.primitives.fused import unfuse
+from jaxmx.primitives.fused import unfuse
 
 
 def is_mx(leaf):
@@ -42,7 +43,7 @@ def decoded(tree):
 
 def equations(fn, *args, named):
     jaxpr = unfuse(jax.make_jaxpr(fn)(*args))
-    return [e for e in all_equations(jaxpr) if e.primitive.name == named]
+    return [e for e in all_equations(unfuse(jaxpr)) if e.primitive.name == named]
 
 
 def decoded_sizes(fn, *args):
