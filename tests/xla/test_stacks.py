@@ -78,7 +78,7 @@ def test_jaxmx_jit_and_vmap_give_the_same(operands):
     stack, values, x = operands
     model, expected = stacked(product), in_numpy(values, x)
     compiled = jaxmx.jit(model, target="cpu").lower(stack, x).compile()
-    assert b"mxfp4_of3" in compiled.vmfb
+    assert "read in its stack" in str(jaxmx.explain(model, stack, x))
     np.testing.assert_allclose(compiled(stack, x), expected, atol=0.01)
     np.testing.assert_allclose(jax.vmap(model, (None, 0))(stack, x), expected, atol=0.01)
     twice = jax.tree.map(lambda leaf: np.stack([leaf, leaf[::-1]]), stack)
