@@ -19,6 +19,8 @@ import numpy as np
 
 WIDTHS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "f16": 16, "bf16": 16, "f32": 32}
 
+_NO_CHANGE = {"addi": 0, "subi": 0, "muli": 1, "divui": 1}
+
 _current = threading.local()
 
 
@@ -169,6 +171,9 @@ class Value:
 
 def constant(value: Any, element: str, lanes: int | None = None) -> Value:
     """A number, a splat of it, or a vector of the numbers in a sequence."""
+    if type(value) is int and element != "f32":  # most of them, and NumPy is slow at one
+        text = value if lanes is None else f"dense<{value}>"
+        return emit(f"arith.constant {text} : $T", element, lanes)
     values = np.asarray(value, np.float32 if element == "f32" else np.int64)
     if element == "f32":
         texts = [f"0x{bits:08X}" for bits in values.view(np.uint32).ravel()]
@@ -176,8 +181,8 @@ def constant(value: Any, element: str, lanes: int | None = None) -> Value:
         texts = [str(number) for number in values.ravel()]
     if values.ndim:
         return emit(f"arith.constant dense<[{', '.join(texts)}]> : $T", element, values.size)
-    text = texts[0] if lanes is None else f"dense<{texts[0]}>"
-    return emit(f"arith.constant {text} : $T", element, lanes)
+    splat = texts[0] if lanes is None else f"dense<{texts[0]}>"
+    return emit(f"arith.constant {splat} : $T", element, lanes)
 
 
 def index(value: Any) -> Value:
@@ -196,6 +201,8 @@ def alike(*operands: Any, lanes: int | None = None) -> list[Value]:
 
 
 def binary(integer: str, floating: str, a: Any, b: Any) -> Value:
+    if type(b) is int and b == _NO_CHANGE.get(integer) and isinstance(a, Value) and not a.is_float:
+        return a
     a, b = alike(a, b)
     return emit(f"arith.{floating if a.is_float else integer} {a}, {b} : $T", a.element, a.lanes)
 

@@ -8,7 +8,6 @@ import numpy as np
 import jaxmx
 from jaxmx.jaxprs import all_equations
 from jaxmx.primitives.fused import unfuse
-from jaxmx.primitives.fused import unfuse
 
 
 def is_mx(leaf):

@@ -1,5 +1,6 @@
 """Where each element of a broadcast, transposed, reshaped or sliced array is stored."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -27,12 +28,11 @@ class View(NamedTuple):
 
     @classmethod
     def whole(cls, array: Any, shape: Sequence[int]) -> "View":
-        axes = (_joined([(size, math.prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
-        return cls(array, tuple(axes))
+        return cls(array, _in_order(tuple(shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
+        return _shape(self.axes)
 
     @property
     def is_in_order(self) -> bool:
@@ -125,6 +125,17 @@ class View(NamedTuple):
             places *= size
         ordered = tuple((size, place) for _, size, place in sorted(moves, reverse=True))
         return View(None, (ordered,)).reshape(shape)
+
+
+# A model's layers repeat their shapes, and matching works these out thousands of times.
+@functools.lru_cache(maxsize=1024)
+def _in_order(shape: tuple[int, ...]) -> tuple[Axis, ...]:
+    return tuple(_joined([(size, math.prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(size for size, _ in axis) for axis in axes)
 
 
 def _joined(runs: Iterable[tuple[int, int]]) -> Axis:

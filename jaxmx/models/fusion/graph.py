@@ -26,6 +26,7 @@ class Node:
     outputs: list[Any]
     owner: int  # the number of the jaxpr's own equation that it is, or is inside
     place: int = 0
+    verdicts: dict[Any, bool] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,6 +37,17 @@ class _Inner:
 
 
 Admits = Callable[[Node], bool]
+
+
+def remembered(test: Admits) -> Admits:
+    """Each pattern asks the same of a node many times."""
+
+    def ask(node: Node) -> bool:
+        if test not in node.verdicts:
+            node.verdicts[test] = test(node)
+        return node.verdicts[test]
+
+    return ask
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:

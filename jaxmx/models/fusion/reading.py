@@ -6,21 +6,22 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from jaxmx.kernels.cpu.formulas import OPERATIONS
 from jaxmx.kernels.problems.views import View
-from jaxmx.models.fusion.graph import Graph, Node, is_outer
+from jaxmx.models.fusion.graph import Graph, Node, is_outer, remembered
 from jaxmx.models.fusion.terms import Mismatch, Term, apply, constant, required
 
 # For each dtype that a formula takes: how it is stored, and how it is computed.
 ELEMENTS = {
-    "float32": ("f32", "f32"),
-    "bfloat16": ("bf16", "f32"),
-    "float16": ("f16", "f32"),
-    "int32": ("i32", "i32"),
-    "bool": ("i8", "i1"),
+    np.dtype(np.float32): ("f32", "f32"),
+    np.dtype(jnp.bfloat16): ("bf16", "f32"),
+    np.dtype(np.float16): ("f16", "f32"),
+    np.dtype(np.int32): ("i32", "i32"),
+    np.dtype(bool): ("i8", "i1"),
 }
 # What is worked out again in a kernel, and not read, is kept to about the size of a mask's recipe.
 LARGEST_RECOMPUTED, DEEPEST_RECOMPUTED = 64, 24
@@ -48,20 +49,22 @@ _FOR_BOOLEANS = ("and", "or", "xor", "not", "eq", "ne", "select_n")
 
 
 def elements(atom: Any) -> tuple[str, str]:
-    return ELEMENTS[atom.aval.dtype.name]
+    return ELEMENTS[atom.aval.dtype]
 
 
 def is_plain(atom: Any) -> bool:
     """Whether a kernel can take it: it has a known dtype and size, and no sharded axis."""
     aval = atom.aval
-    return getattr(getattr(aval, "dtype", None), "name", "") in ELEMENTS and has_plain_shape(aval)
+    return getattr(aval, "dtype", None) in ELEMENTS and has_plain_shape(aval)
 
 
+@functools.lru_cache(maxsize=1024)
 def has_plain_shape(aval: Any) -> bool:
     sizes_fit = all(isinstance(size, int) and size for size in aval.shape) and aval.size < 1 << 31
     return sizes_fit and not aval.sharding.mesh.explicit_axes
 
 
+@remembered
 def is_view(node: Node) -> bool:
     """Whether it only shows its operand another way, or in another float type."""
     if not all(map(is_plain, (*node.inputs, *node.outputs))):
@@ -74,6 +77,7 @@ def is_view(node: Node) -> bool:
     return node.name in (*_IDENTITIES, *_VIEWS, "dynamic_slice")
 
 
+@remembered
 def is_elementwise(node: Node) -> bool:
     """Views count too."""
     name = node.name
@@ -103,8 +107,8 @@ def joins_halves(node: Node) -> bool:
 
 
 def is_reduction(node: Node) -> bool:
-    has_floats = all(is_plain(x) and elements(x)[1] == "f32" for x in node.inputs + node.outputs)
-    return node.name in _REDUCTIONS and has_floats
+    are_floats = (is_plain(x) and elements(x)[1] == "f32" for x in node.inputs + node.outputs)
+    return node.name in _REDUCTIONS and all(are_floats)
 
 
 class Reader:

@@ -67,12 +67,17 @@ class Term:
         return (part for part in self.parts() if part.operation in operations)
 
     def map_views(self, change: Callable[[View], View | None]) -> "Term":
-        @functools.cache
+        changed: dict[int, Term] = {}
+
         def visit(term: Term) -> Term:
-            views = tuple(required(change(view)) for view in term.views)
-            is_closed = term.operation in REDUCTIONS
-            arguments = term.arguments if is_closed else tuple(map(visit, term.arguments))
-            return Term(term.operation, term.element, arguments, views, term.number)
+            if id(term) not in changed:
+                views = tuple(required(change(view)) for view in term.views)
+                is_closed = term.operation in REDUCTIONS
+                arguments = term.arguments if is_closed else tuple(map(visit, term.arguments))
+                changed[id(term)] = Term(
+                    term.operation, term.element, arguments, views, term.number
+                )
+            return changed[id(term)]
 
         return visit(self)
 
