@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
+# pip compiles nothing ahead, which halves its time, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: mnist test test-all lint jax-cases bench
 
 mnist: $(VENV)/.has-examples
@@ -45,5 +48,5 @@ EXTRAS_bench := bench,examples,gguf,plot
 OPTIONS_bench := --no-binary llama-cpp-python
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(OPTIONS_$*) --editable '.[$(EXTRAS_$*)]'
+	$(BIN)/python -m pip install --quiet --no-compile $(OPTIONS_$*) --editable '.[$(EXTRAS_$*)]'
 	@touch $@

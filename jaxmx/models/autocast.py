@@ -9,7 +9,6 @@ import jax
 from jaxmx import jaxprs
 from jaxmx.errors import JaxmxValueError
 from jaxmx.formats import get_format, get_scale_rule
-from jaxmx.jax_private.tracing import is_outside_transformations
 from jaxmx.models import fusion
 from jaxmx.models.interpreter.evaluation import Interpreter
 from jaxmx.models.interpreter.layers import SHORTEST_CONTRACTION, has_weighted_layer
@@ -60,6 +59,8 @@ def autocast(
                 f"matmul of default precision, over {SHORTEST_CONTRACTION} elements or more, "
                 "derives from its first argument alone; pass the parameters first"
             )
+        from jaxmx.jax_private.tracing import is_outside_transformations
+
         if is_outside_transformations():
             return model.run(interpreter, model.inputs)
         return _run_fused(model, interpreter)

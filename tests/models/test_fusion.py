@@ -140,6 +140,8 @@ def gated_case(m, n, k, format):
             "mxint8",
             [(1, 1100, 300, "mxfp4"), (13, 70, 90, "mxint8"), (70, 37, 1700, "mxfp4")],
         ),
+        # Many rows against few columns swap their roles.
+        ("host", None, [(40, 10, 128, None), (40, 3, 128, "mxfp4")]),
         ("host", None, [(3, 50, 40, None), (150, 70, 300, "nvfp4")]),
         ("x86-64-v3", "mxint8", [(40, 45, 70, "mxfp4")]),
     ],

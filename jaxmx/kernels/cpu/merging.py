@@ -14,7 +14,8 @@ MOST_BINDINGS = 30
 
 def merge_launches(schedule: Schedule, results: Sequence[Array]) -> None:
     launches = [step for step in schedule.steps if isinstance(step, Launch)]
-    assert len(launches) == len(schedule.steps)
+    if len(launches) < len(schedule.steps):  # A transposition runs between two of them.
+        return
     merged: list[Launch] = []
     for launch in _without_repeats(launches, results):
         if merged and (both := _merged(merged[-1], launch)):
