@@ -101,6 +101,15 @@ def test_biases_and_rows_with_every_key_hidden():
     )
 
 
+def test_hidden_keys_count_where_a_finite_bias_is_as_low_as_they_are():
+    def left_padded(xp, s, padding):
+        return xp.where(xp.tri(*s.shape[-2:], dtype=bool), s, np.float32(-1e4)) + padding
+
+    # Only one head of the group is padded, and its first rows see nothing but padding.
+    padding = np.where(np.arange(130) < np.reshape([0, 3], (2, 1, 1)), -1e4, 0).astype(np.float32)
+    check([(left_padded, *operands(5, 1, 2, 130, 8), padding)])
+
+
 def test_hidden_keys_are_not_read_under_jax_jit():
     q, k, v = operands(1, 2, 4, 2000, 32, dtype=jnp.bfloat16)
     attend = jax.jit(jaxmx.autocast(attention(causal)))
@@ -111,14 +120,15 @@ def test_hidden_keys_are_not_read_under_jax_jit():
 
 
 def test_memory_is_linear_in_the_length():
-    def scratch(length):
-        x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
+    def scratch(length, heads):
+        x = jax.ShapeDtypeStruct((1, length, heads, 16), jnp.float32)
         attend = jaxmx.autocast(
             lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True)
         )
         return jax.jit(attend).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(8192) <= 4 * 8192 * 2 * 16 * 4
+    # There are 2**32 scores, which is more than any array that a kernel takes.
+    assert scratch(8192, 64) <= 4 * 8192 * 64 * 16 * 4
 
 
 def repeated_heads(q, k, v):

@@ -113,6 +113,29 @@ def test_norms_and_softmax():
     np.testing.assert_allclose(weights, expected, rtol=1e-5, atol=1e-37)
 
 
+def test_a_slice_by_numpy_integers():
+    def model(x):
+        return jax.nn.softmax(lax.slice(x, np.array([1, 2]), np.array([9, 66]), np.array([2, 1])))
+
+    x = normal(0, 9, 70)
+    assert kinds(jaxmx.autocast(model), x) == ["Rows"]
+    expected = scipy.special.softmax(x[1::2, 2:66].astype(float), -1)
+    np.testing.assert_allclose(jaxmx.jit(jaxmx.autocast(model))(x), expected, rtol=1e-5)
+
+
+def test_steps_that_read_more_arrays_than_a_launch_takes():
+    def model(terms, w):
+        total = sum(terms)
+        return total - total.max(-1, keepdims=True), sum(terms, terms[0] @ w)
+
+    terms, w = [integers(seed, 2, 16) for seed in range(34)], integers(34, 16, 16)
+    for problem in problems(jaxmx.autocast(model), terms, w):
+        assert len(problem.operands) + len(problem.results) <= 32  # IREE's limit
+    results = jax.jit(jaxmx.autocast(model))(terms, w)
+    for result, expected in zip(results, model(np.float64(terms), w), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
 def gated(xp, params, x, residual):
     """Every value is a small integer, so that each format and each order of sums is exact."""
     x = xp.maximum(x[..., 1:] * params["sign"], -1)
@@ -281,3 +304,8 @@ def test_a_bf16_cache_is_written_in_place_under_jax_jit(write):
     for at in map(np.int32, ([5, 700, 6], [899, -2, 900], [-1000, 3, 2**31 - 1])):
         np.testing.assert_array_equal(fused(kept, rows, at), plain(cache, rows, at))
     np.testing.assert_array_equal(kept, cache)
+
+
+def test_a_constant_is_written_into_a_bf16_array():
+    write = jax.jit(jaxmx.autocast(lambda x, at: x.at[at, 1].set(5.0)))
+    np.testing.assert_array_equal(write(np.ones((2, 2), jnp.bfloat16), 0), [[1, 5], [1, 1]])

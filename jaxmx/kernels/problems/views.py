@@ -84,8 +84,9 @@ class View(NamedTuple):
         self, starts: Sequence[int], sizes: Sequence[int], steps: Sequence[int] | None = None
     ) -> "View | None":
         axes, offset = list(self.axes), self.offset
-        for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-            step = steps[axis] if steps else 1
+        # JAX passes NumPy's integers on as they are, and a view is stored as JSON.
+        for axis, (start, size) in enumerate(zip(map(int, starts), sizes, strict=True)):
+            step = int(steps[axis]) if steps else 1
             if (start, size) == (0, self.shape[axis]):
                 continue
             if len(axes[axis]) > 1:

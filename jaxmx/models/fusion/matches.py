@@ -3,12 +3,16 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jaxmx.kernels.cpu.merging import MOST_BINDINGS
 from jaxmx.kernels.problems import Problem, Tensor
 from jaxmx.kernels.problems.formulas import REDUCTIONS, Formula, Step
 from jaxmx.kernels.problems.views import View
 from jaxmx.models.fusion.graph import Node
-from jaxmx.models.fusion.reading import elements
+from jaxmx.models.fusion.reading import elements, has_plain_shape
 from jaxmx.models.fusion.terms import Mismatch, Term, row_numbers
+
+# A launch has a limit on its bindings, and needs some for a matmul's operands and for its result.
+MOST_ARRAYS = MOST_BINDINGS - 10
 
 
 class Match(NamedTuple):
@@ -36,6 +40,8 @@ class Numbering:
         return view._replace(array=self._numbers.get(view.array), shifts=shifts)
 
     def formula(self, term: Term) -> Formula:
+        if len(arrays_read([term])) > MOST_ARRAYS:
+            raise Mismatch(f"it reads more than {MOST_ARRAYS} arrays")
         numbers = {part: number for number, part in enumerate(term.parts())}
         return tuple(
             Step(
@@ -77,4 +83,6 @@ def result_tensor(variable: Any, shape: Sequence[int]) -> Tensor:
     stored, computed = elements(variable)
     if computed != "f32":
         raise Mismatch("its result is no float")
+    if not has_plain_shape(variable.aval):
+        raise Mismatch("its result is too large")
     return Tensor(tuple(shape), stored)

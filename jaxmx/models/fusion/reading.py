@@ -53,14 +53,19 @@ def elements(atom: Any) -> tuple[str, str]:
 
 
 def is_plain(atom: Any) -> bool:
-    """Whether a kernel can take it: it has a known dtype and size, and no sharded axis."""
+    """Whether a kernel can compute it: it has a known dtype and size, and no sharded axis."""
     aval = atom.aval
-    return getattr(aval, "dtype", None) in ELEMENTS and has_plain_shape(aval)
+    return getattr(aval, "dtype", None) in ELEMENTS and _has_plain_axes(aval)
+
+
+def has_plain_shape(aval: Any) -> bool:
+    """Whether a kernel can have it in memory. Scores, which are never there, may be larger."""
+    return _has_plain_axes(aval) and aval.size < 1 << 31
 
 
 @functools.lru_cache(maxsize=1024)
-def has_plain_shape(aval: Any) -> bool:
-    sizes_fit = all(isinstance(size, int) and size for size in aval.shape) and aval.size < 1 << 31
+def _has_plain_axes(aval: Any) -> bool:
+    sizes_fit = all(isinstance(size, int) and 0 < size < 1 << 31 for size in aval.shape)
     return sizes_fit and not aval.sharding.mesh.explicit_axes
 
 
@@ -204,7 +209,7 @@ class Reader:
 def read(variable: Any) -> Term:
     if not is_outer(variable):
         raise Mismatch("it needs a value from inside a call")
-    if not is_plain(variable):
+    if not (is_plain(variable) and has_plain_shape(variable.aval)):
         raise Mismatch(f"it reads an array of {variable.aval.str_short()}")
     return Term("read", elements(variable)[1], views=(View.whole(variable, variable.aval.shape),))
 

@@ -18,10 +18,12 @@ from jaxmx.kernels.cpu.kernel import Kernel, ceil_div
 from jaxmx.kernels.cpu.shuffles import across_lanes
 from jaxmx.kernels.launch import Array
 from jaxmx.kernels.problems import Tensor
-from jaxmx.kernels.problems.formulas import views_of
+from jaxmx.kernels.problems.formulas import Formula, views_of
 
 # Starting from -inf, a row whose first keys are hidden would take infinity from infinity.
 _LOWEST = float(np.finfo(np.float32).min)
+# A score above this leaves no weight to a hidden one, which is -9,000 at most.
+_CLEAR_OF_HIDDEN = -4500.0
 
 
 class Sweep:
@@ -54,7 +56,8 @@ class Sweep:
 
         def next_seen(start: Value) -> Value:
             def is_read(first: Value) -> Value:
-                return self._any_row(lambda row: self._sees(row, first)) | must_read_all
+                is_seen = self._any_row(lambda row: self._sees(row, first), self.problem.is_hidden)
+                return is_seen | must_read_all
 
             is_masked = must_read_all is not None
             return builder.find_first(start, plan.keys, stride, is_read) if is_masked else start
@@ -99,17 +102,22 @@ class Sweep:
                 column = minimum(column, (plan.keys - 1) // self.lanes * self.lanes)
             yield offset, Place([self.head, row], column, self.lanes, mask)
 
-    def _sees(self, row: Value, first: Value) -> Value:
-        """Whether the row sees any key of the block."""
+    def _sees(self, row: Value, first: Value, *, clearly: bool = False) -> Value:
+        """Whether the row sees any key of the block; `clearly`, one that no bias all but hides."""
         masks = []
         for _, place in self._places(row, first):
             (is_hidden,) = self.arrays.evaluate(self.problem.is_hidden, place)
-            masks.append(is_hidden ^ 1 if place.mask is None else (is_hidden ^ 1) & place.mask)
+            is_seen = is_hidden ^ 1
+            if clearly:
+                zeros = constant(0, "f32", self.lanes)
+                (score,) = self.arrays.evaluate(self.problem.score, place, zeros)
+                is_seen &= score > _CLEAR_OF_HIDDEN
+            masks.append(is_seen if place.mask is None else is_seen & place.mask)
         return functools.reduce(operator.or_, masks).reduce("or")
 
-    def _any_row(self, test: Any) -> Value:
-        """Whether `test(row)` holds for some row. Of neighbours that share a mask, one is tried."""
-        views = [view for view in views_of(self.problem.is_hidden) if view.axes[1]]
+    def _any_row(self, test: Any, *formulas: Formula) -> Value:
+        """Whether `test(row)` holds for some row. Of neighbours that read alike, one is tried."""
+        views = [view for view in views_of(*formulas) if view.axes[1]]
         runs = (view.axes[1][-1] for view in views)
         sharing = int(
             np.gcd.reduce([self.all_rows, *(1 if stride else size for size, stride in runs)])
@@ -118,14 +126,14 @@ class Sweep:
         return builder.find_first(start, stop, sharing, test) < stop
 
     def _has_blind_row(self) -> Value:
-        """A row that sees no key gives what its hidden keys give, so then all must be read."""
+        """Hidden keys count for a row that sees no key clearly, so then all must be read."""
         plan = self.plan
 
         def is_blind(row: Value) -> Value:
-            sees = functools.partial(self._sees, row)
+            sees = functools.partial(self._sees, row, clearly=True)
             return builder.find_first(0, plan.keys, plan.block, sees) >= plan.keys
 
-        return self._any_row(is_blind)
+        return self._any_row(is_blind, self.problem.is_hidden, self.problem.score)
 
     def _apply_formula(self, first: Value) -> None:
         scores = self.stack.scores
