@@ -80,6 +80,7 @@ PASSES = {
         lambda u, w: u.astype(jnp.float32) @ w, np.uint8([[200, 1], [2, 3]]), counting(2, 2)
     ),
     "donation._safe_to_overwrite": wrong(lambda x: x[::-1] + 1, X, donate=True),
+    "fusion.limit_bindings": stopping(lambda *xs: sum(xs), *(X + i for i in range(40))),
     "fusion.merge_duplicates": uncompiled(cast_in_two_calls, X.astype(np.uint8)),
     "ownership.copy_what_is_handed_on": stopping(branch_hands_on_state, X, PLACES),
     "ownership.count_returns_as_reads": wrong(lambda x: (x.at[0].set(1.0), x), X, donate=True),

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from iree.compiler import passmanager
+from iree.compiler import ir, passmanager
 
 from jaxmx.lowering.iree.operations import find, maker
 from jaxmx.lowering.iree.workarounds import fence
 from jaxmx.lowering.iree.workarounds.passes.common import (
+    CONTROL_FLOW,
     OWN_KERNELS,
     PRODUCTS,
     SLICES,
@@ -18,6 +19,8 @@ from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 
 # Their results are in memory, and are never computed inside the kernel that reads them.
 _MATERIALIZED = OWN_KERNELS | PRODUCTS | stablehlo("concatenate optimization_barrier pad reduce")
+# IREE's runtime binds 32 buffers to a kernel. The rest are for results, and for fused consumers.
+_MOST_READ_BUFFERS = 24
 
 
 @workaround_pass()
@@ -61,6 +64,33 @@ def _may_fuse(target: Any, value: Any) -> bool:
             elif user.name not in OWN_KERNELS and not (is_product and has_product):
                 pending += [(result, has_product or is_product) for result in user.results]
     return False
+
+
+@workaround_pass()
+def limit_bindings(module: Any) -> None:
+    """IREE fuses a sum of many arguments into a kernel with more bindings than it can run.
+
+    Only arguments and the results of loops count, since all temporaries share one buffer.
+    """
+    buffers: dict[Any, frozenset[Any]] = {}
+
+    def buffers_of(value: Any) -> frozenset[Any]:
+        is_own_buffer = maker(value) is None or maker(value) in CONTROL_FLOW
+        return frozenset([value]) if is_own_buffer else buffers.get(value, frozenset())
+
+    def visit(operation: Any) -> Any:
+        if operation.results and operation.name not in (*CONTROL_FLOW, "stablehlo.custom_call"):
+            reads = dict(enumerate(map(buffers_of, operation.operands)))
+            while len(read := frozenset().union(*reads.values())) > _MOST_READ_BUFFERS:
+                place = max(reads, key=lambda place: len(reads[place]))
+                if len(reads.pop(place)) == 1:  # as in a concatenation, which copies each alone
+                    break
+                operation.operands[place] = behind_barrier(operation.operands[place], operation)
+            if operation.name not in _MATERIALIZED:
+                buffers.update(dict.fromkeys(operation.results, read))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
 
 
 @workaround_pass()
