@@ -29,7 +29,7 @@ class Module:
         self.device, self._work, self._imports = device, work, imports
         try:
             self.code = rt.VmModule.copy_buffer(vm_instance(), vmfb)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, IndexError) as error:
             raise _device_error("load", error) from error
         self.invoke: Callable[..., None] | None = None
         self.open()
@@ -42,7 +42,7 @@ class Module:
         try:
             hal = rt.create_hal_module(vm_instance(), device)
             context = rt.VmContext(vm_instance(), [hal, *self._imports, self.code])
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, IndexError) as error:
             raise _device_error("load", error) from error
         is_inline = device is rt.get_device("local-sync")
         self.invoke = context.invoke if is_inline else without_preempting(context.invoke)
