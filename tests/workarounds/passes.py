@@ -82,6 +82,9 @@ PASSES = {
     "donation._safe_to_overwrite": wrong(lambda x: x[::-1] + 1, X, donate=True),
     "fusion.limit_bindings": stopping(lambda *xs: sum(xs), *(X + i for i in range(40))),
     "fusion.merge_duplicates": uncompiled(cast_in_two_calls, X.astype(np.uint8)),
+    "fusion.store_large_updates": uncompiled(
+        lambda x, i: jnp.zeros_like(x).at[:, i].set(x), counting(3, 512, 64), np.int32(range(512))
+    ),
     "ownership.copy_what_is_handed_on": stopping(branch_hands_on_state, X, PLACES),
     "ownership.count_returns_as_reads": wrong(lambda x: (x.at[0].set(1.0), x), X, donate=True),
     "ownership.finish_hidden_state": wrong(barrier_on_state, X),

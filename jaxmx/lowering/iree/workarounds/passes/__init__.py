@@ -22,6 +22,7 @@ def run_passes(module: Any, aliases: Aliases, *, is_second_try: bool) -> None:
     ownership.start_pools_apart(module)
     ownership.start_concatenations_apart(module)
     fusion.gather_from_whole_arrays(module)
+    fusion.store_large_updates(module)
     fusion.limit_bindings(module)
     ownership.copy_what_is_handed_on(module)
     ownership.finish_hidden_state(module)

@@ -1,5 +1,7 @@
 """What several passes know about StableHLO's operations."""
 
+import math
+import re
 from typing import Any
 
 from iree.compiler import ir
@@ -21,6 +23,12 @@ SLICES = stablehlo("dynamic_slice slice")
 
 def find_all(module: Any, names: frozenset[str]) -> list[Any]:
     return [operation for name in sorted(names) for operation in find(module, name)]
+
+
+def byte_count(value: Any) -> float:
+    element = str(value.type.element_type)
+    bits = int(re.findall(r"\d+", element)[0]) * (2 if element.startswith("complex") else 1)
+    return math.prod(value.type.shape) * max(bits, 8) / 8
 
 
 def behind_barrier(value: Any, user: Any) -> Any:

@@ -12,10 +12,12 @@ from jaxmx.lowering.iree.workarounds.passes.common import (
     PRODUCTS,
     SLICES,
     behind_barrier,
+    byte_count,
     find_all,
     stablehlo,
 )
 from jaxmx.lowering.iree.workarounds.registry import workaround_pass
+from jaxmx.targets import MOST_STACK_BYTES
 
 # Their results are in memory, and are never computed inside the kernel that reads them.
 _MATERIALIZED = OWN_KERNELS | PRODUCTS | stablehlo("concatenate optimization_barrier pad reduce")
@@ -91,6 +93,16 @@ def limit_bindings(module: Any) -> None:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
+
+
+@workaround_pass()
+def store_large_updates(module: Any) -> None:
+    """Fused into a scatter whose indices may repeat, all its updates would go on the stack."""
+    for scatter in find(module, "stablehlo.scatter"):
+        updates = scatter.operands[2]
+        is_unique = "unique_indices" in scatter.attributes and scatter.attributes["unique_indices"]
+        if not is_unique and byte_count(updates) >= MOST_STACK_BYTES:
+            scatter.operands[2] = behind_barrier(updates, scatter)
 
 
 @workaround_pass()

@@ -18,6 +18,7 @@ from jaxmx.lowering.iree.workarounds.passes.common import (
     CONTROL_FLOW,
     SLICES,
     behind_barrier,
+    byte_count,
     copy,
     is_count,
     is_partial_update,
@@ -47,7 +48,7 @@ def update_in_place(module: Any, donated: Collection[Any]) -> set[Any]:
         body = loop.regions[1].blocks[0]
         pairs = enumerate(zip(body.arguments, end_of(body).operands, strict=True))
         chains = {i: chain for i, (old, new) in pairs if (chain := _writes(new, [old], kept))}
-        if any(_bytes(loop.results[place]) >= LEAST_BYTES for place in chains):
+        if any(byte_count(loop.results[place]) >= LEAST_BYTES for place in chains):
             kept.update(dict.fromkeys(loop.results[place] for place in chains))
             writes += itertools.chain(*chains.values())
     # A donated argument need not be copied for the first step either.
@@ -111,7 +112,9 @@ def _could_be(value: Any, user: Any) -> list[Any]:
     """Those results that are large enough to simplify to `value`, as `value * 1` does."""
     if user.name == "stablehlo.custom_call":
         return []
-    return [x for x in user.results if _size(x) >= _size(value) or _bytes(x) >= _bytes(value)]
+    return [
+        x for x in user.results if _size(x) >= _size(value) or byte_count(x) >= byte_count(value)
+    ]
 
 
 def _read_first(write: _Write) -> None:
@@ -206,9 +209,3 @@ def _position(operation: Any) -> int:
 
 def _size(value: Any) -> int:
     return math.prod(value.type.shape)
-
-
-def _bytes(value: Any) -> float:
-    element = str(value.type.element_type)
-    bits = int(re.findall(r"\d+", element)[0]) * (2 if element.startswith("complex") else 1)
-    return _size(value) * max(bits, 8) / 8
