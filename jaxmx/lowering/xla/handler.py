@@ -222,8 +222,10 @@ def _write_execute(
         discard(error)
     with f.when(kernel.helpers < threads.load()):
         threads.store(kernel.helpers + 1)
-    number = _variable(f)
-    with f.repeat_while(lambda: number.load() + 1 < threads.load()):
+    number, seats = _variable(f), _variable(f, threads.load() + -1)
+    with f.when(seats.load() >= SEATS):
+        seats.store(SEATS)
+    with f.repeat_while(lambda: number.load() < seats.load()):
         job.field("users").add_shared(1)
         held = _seat(f, number.load()).swap_shared(_TAKEN, job)
         with f.when(held == _TAKEN):
