@@ -90,6 +90,24 @@ def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
+def evaluate(
+    body: Any, inputs: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Run an open or closed jaxpr, with `apply(equation, operands)` for each equation."""
+    jaxpr = getattr(body, "jaxpr", body)
+    values = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        with source_info_util.user_context(equation.source_info.traceback):
+            results = apply(equation, read(equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
 def because(reason: str) -> Any:
     """A context whose equations carry a reason, through every transformation, to `reason_for`."""
     return jax.named_scope(_REASON + reason)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.extend.core.primitives import closed_call_p
 
 from jaxmx import jaxprs
@@ -148,20 +148,12 @@ def _plain(value: Any) -> Any:
 
 
 def _run(body: Any, inputs: Sequence[Any], writers: Collection[int]) -> list[Any]:
-    jaxpr = getattr(body, "jaxpr", body)
-    values = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
-    values.update(zip(jaxpr.invars, inputs, strict=True))
+    def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        names = source_info_util.current_name_stack() + equation.source_info.name_stack
+        with source_info_util.set_name_stack(names):
+            return _apply(equation, operands, writers)
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        origin = equation.source_info
-        names = source_info_util.current_name_stack() + origin.name_stack
-        with source_info_util.user_context(origin.traceback, name_stack=names):
-            results = _apply(equation, read(equation.invars), writers)
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return jaxprs.evaluate(body, inputs, apply)
 
 
 def _apply(equation: JaxprEqn, operands: list[Any], writers: Collection[int]) -> Sequence[Any]:

@@ -42,7 +42,7 @@ def decoded(tree):
 
 def equations(fn, *args, named):
     jaxpr = unfuse(jax.make_jaxpr(fn)(*args))
-    return [e for e in all_equations(unfuse(jaxpr)) if e.primitive.name == named]
+    return [e for e in all_equations(jaxpr) if e.primitive.name == named]
 
 
 def decoded_sizes(fn, *args):

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxmx import jaxprs
 from jaxmx.jax_private.versions import scan_counts
@@ -62,18 +61,7 @@ class _Inliner:
         return jax.make_jaxpr(run)(list(map(jaxprs.bare, closed.in_avals)))
 
     def run(self, body: Any, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr = getattr(body, "jaxpr", body)
-        values = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
-        values.update(zip(jaxpr.invars, inputs, strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-        for equation in jaxpr.eqns:
-            with source_info_util.user_context(equation.source_info.traceback):
-                results = self._apply(equation, read(equation.invars))
-            values.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.outvars)
+        return jaxprs.evaluate(body, inputs, self._apply)
 
     def _apply(self, equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         primitive, params = equation.primitive, equation.params

@@ -58,6 +58,10 @@ def is_plain(atom: Any) -> bool:
     return getattr(aval, "dtype", None) in ELEMENTS and _has_plain_axes(aval)
 
 
+def is_readable(atom: Any) -> bool:
+    return is_plain(atom) and has_plain_shape(atom.aval)
+
+
 def has_plain_shape(aval: Any) -> bool:
     """Whether a kernel can have it in memory. Scores, which are never there, may be larger."""
     return _has_plain_axes(aval) and aval.size < 1 << 31
@@ -209,7 +213,7 @@ class Reader:
 def read(variable: Any) -> Term:
     if not is_outer(variable):
         raise Mismatch("it needs a value from inside a call")
-    if not (is_plain(variable) and has_plain_shape(variable.aval)):
+    if not is_readable(variable):
         raise Mismatch(f"it reads an array of {variable.aval.str_short()}")
     return Term("read", elements(variable)[1], views=(View.whole(variable, variable.aval.shape),))
 

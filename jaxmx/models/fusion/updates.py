@@ -20,17 +20,13 @@ def find(graph: Graph) -> Iterator[Match]:
         is_write = node.name == "dynamic_update_slice" or (
             node.name == "scatter" and node.params["update_jaxpr"] is None
         )
-        if is_write and all(map(_is_stored_plainly, node.inputs)):
+        if is_write and all(map(reading.is_readable, node.inputs)):
             # Only a slice's starts may be literals.
             arrays = node.inputs if node.name == "scatter" else node.inputs[:2]
             atoms = arrays + node.outputs + variables(node.inputs)
             if reading.elements(node.inputs[0])[0] == "bf16" and all(map(is_outer, atoms)):
                 with contextlib.suppress(Mismatch):
                     yield _scatter(node) if node.name == "scatter" else _slice(node)
-
-
-def _is_stored_plainly(atom: Any) -> bool:
-    return reading.is_plain(atom) and reading.has_plain_shape(atom.aval)
 
 
 def _slice(node: Node) -> Match:

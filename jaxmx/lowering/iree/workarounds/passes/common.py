@@ -31,6 +31,21 @@ def byte_count(value: Any) -> float:
     return math.prod(value.type.shape) * max(bits, 8) / 8
 
 
+def before_reshapes(value: Any) -> Any:
+    while maker(value) == "stablehlo.reshape":
+        value = value.owner.operands[0]
+    return value
+
+
+def bitcast(value: Any, kind: Any) -> Any:
+    return value if value.type == kind else create("stablehlo.bitcast_convert", kind, value)
+
+
+def signless(value: Any) -> Any:
+    """The same bits, for IREE's own barrier, which takes no unsigned type."""
+    return bitcast(value, ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type))))
+
+
 def behind_barrier(value: Any, user: Any) -> Any:
     """`value`, written to memory before `user`, so that the two cannot fuse."""
     with ir.InsertionPoint(user), user.location:

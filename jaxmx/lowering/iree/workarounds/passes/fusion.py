@@ -11,6 +11,7 @@ from jaxmx.lowering.iree.workarounds.passes.common import (
     OWN_KERNELS,
     PRODUCTS,
     SLICES,
+    before_reshapes,
     behind_barrier,
     byte_count,
     find_all,
@@ -48,8 +49,7 @@ def settle_fences(module: Any) -> None:
 
 def _may_fuse(target: Any, value: Any) -> bool:
     """Whether a kernel could read `target` and compute `value`. No kernel holds two products."""
-    while maker(target) == "stablehlo.reshape":
-        target = target.owner.operands[0]
+    target = before_reshapes(target)
     pending, seen = [(target, False)], set()
     while pending:
         if (item := pending.pop()) in seen:

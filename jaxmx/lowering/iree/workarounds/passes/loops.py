@@ -7,21 +7,23 @@ own, no other value shares it, and every read of it has finished before the next
 
 import itertools
 import math
-import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from jaxmx.lowering.iree.operations import create, end_of, find, maker
+from jaxmx.lowering.iree.operations import end_of, find
 from jaxmx.lowering.iree.workarounds.passes.common import (
     CONTROL_FLOW,
     SLICES,
+    before_reshapes,
     behind_barrier,
+    bitcast,
     byte_count,
     copy,
     is_count,
     is_partial_update,
+    signless,
     stablehlo,
 )
 
@@ -76,8 +78,7 @@ def _writes(value: Any, sources: Collection[Any], kept: Collection[Any]) -> list
     """The writes that make `value` from one of `sources`, if they can all be made in place."""
     writes: list[_Write] = []
     while True:
-        while maker(value) == "stablehlo.reshape":
-            value = value.owner.operands[0]
+        value = before_reshapes(value)
         if writes:
             last = writes[-1]
             last.readers.extend(x for x, place in _uses(value) if (x, place) != last[:2])
@@ -130,17 +131,9 @@ def _read_first(write: _Write) -> None:
     # IREE moves barriers past each other, and splits StableHLO's. Only its own joins values.
     target = writer.operands[place]
     with ir.InsertionPoint(writer), writer.location:
-        joined = [_cast(x, _signless(x.type)) for x in (target, *reads)]
+        joined = [signless(x) for x in (target, *reads)]
         barrier = ir.Operation.create("util.optimization_barrier", [x.type for x in joined], joined)
-        writer.operands[place] = _cast(barrier.results[0], target.type)
-
-
-def _signless(kind: Any) -> Any:
-    return ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(kind)))
-
-
-def _cast(value: Any, kind: Any) -> Any:
-    return value if value.type == kind else create("stablehlo.bitcast_convert", kind, value)
+        writer.operands[place] = bitcast(barrier.results[0], target.type)
 
 
 def _is_piece_of_update(reader: Any, writer: Any) -> bool:
@@ -162,9 +155,7 @@ def _keep_apart(loop: Any, places: list[int]) -> None:
     body = loop.regions[1].blocks[0]
     end, suspects = end_of(body), set()
     for place in places:
-        array = end.operands[place]
-        while maker(array) == "stablehlo.reshape":
-            array = array.owner.operands[0]
+        array = before_reshapes(end.operands[place])
         pending, seen = [array], set()
         while pending:
             if (value := pending.pop()) not in seen:

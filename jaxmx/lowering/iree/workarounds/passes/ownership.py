@@ -14,6 +14,7 @@ from jaxmx.lowering.iree.workarounds.passes.common import (
     CONTROL_FLOW,
     OWN_KERNELS,
     UPDATES,
+    before_reshapes,
     behind_barrier,
     copy,
     is_partial_update,
@@ -180,9 +181,7 @@ def _donated(module: Any, name: str, aliases: Aliases) -> list[Any]:
 
 def _owns(update: Any, donated: Collection[Any]) -> bool:
     """Whether the array that it updates is sure to be nobody else's."""
-    value = update.operands[0]
-    while maker(value) == "stablehlo.reshape":
-        value = value.owner.operands[0]
+    value = before_reshapes(update.operands[0])
     if _meets_control_flow(value, update.block):
         return False
     # Only these are sure to be new memory. Most operations can simplify to an operand, as x * 1

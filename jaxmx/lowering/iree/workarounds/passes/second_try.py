@@ -1,13 +1,12 @@
 """Passes that make slower code, and so run only after IREE has failed on a module."""
 
-import re
 from typing import Any
 
 from iree.compiler import ir
 
 from jaxmx.lowering.iree.operations import create, end_of, find
 from jaxmx.lowering.iree.workarounds.flags import UNTANGLE
-from jaxmx.lowering.iree.workarounds.passes.common import SLICES, behind_barrier, find_all
+from jaxmx.lowering.iree.workarounds.passes.common import SLICES, behind_barrier, find_all, signless
 from jaxmx.lowering.iree.workarounds.registry import workaround_pass
 
 
@@ -54,9 +53,7 @@ def _keep_whole_state(module: Any) -> None:
 
 
 def _read_at_end(value: Any, block: Any) -> None:
-    # StableHLO's own barrier would be removed as unused. IREE's takes no unsigned type.
-    signless = ir.Type.parse(re.sub(r"ui(\d+>)", r"i\1", str(value.type)))
+    # StableHLO's own barrier would be removed as unused.
     with ir.InsertionPoint.at_block_terminator(block):
-        if signless != value.type:
-            value = create("stablehlo.bitcast_convert", signless, value)
-        create("util.optimization_barrier", signless, value)
+        value = signless(value)
+        create("util.optimization_barrier", value.type, value)
